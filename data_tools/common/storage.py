@@ -96,9 +96,14 @@ class Store:
         """Where a local store is on disk."""
         return Path(self.url).expanduser()
 
+    @property
+    def place(self) -> str:
+        """One spelling for all those that name this location."""
+        return self.url.rstrip("/") if self.is_remote else str(self.path.resolve())
+
     def is_in(self, folder: "Store") -> bool:
         if self.is_remote or folder.is_remote:
-            return self.url.startswith(f"{folder.url.rstrip('/')}/")
+            return self.place.startswith(f"{folder.place}/")
         return self.path.resolve().is_relative_to(folder.path.resolve())
 
     def patient(self) -> "Store":
@@ -138,6 +143,43 @@ class Store:
             with replacing(self.path) as scratch:
                 shutil.copyfile(path, scratch)
                 sync(scratch)
+
+    def version(self) -> str | None:
+        """A tag that changes when the file is replaced, or None if there is no such file."""
+        try:
+            if self.is_remote:
+                return self._request("read", lambda fs, key: fs.info(key).get("ETag"))
+            status = self.path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return f"{status.st_ino}-{status.st_mtime_ns}"
+
+    def write_if(self, data: bytes, version: str | None) -> bool:
+        """Write only if the file still has this `version`, and say whether it was written.
+
+        False can also mean that a first try arrived and only its answer was lost.
+        """
+        if not self.is_remote:
+            if is_unchanged := self.version() == version:
+                self.write(data)
+            return is_unchanged
+
+        def put(fs: Any, key: str) -> bool:
+            bucket, name, _ = fs.split_path(key)
+            condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+            try:
+                fs.call_s3("put_object", Bucket=bucket, Key=name, Body=data, **condition)
+            except OSError as error:
+                if "PreconditionFailed" in repr(error.__cause__):
+                    return False
+                raise
+            return True
+
+        return self._request("write", put)
+
+    def upload_if(self, path: Path, version: str | None) -> bool:
+        """As `write_if`, with the content of a file."""
+        return self.write_if(path.read_bytes(), version)
 
     def files(self) -> dict[str, int]:
         """The size of every file below this folder, by relative name, in order. Empty if there is no such folder."""
