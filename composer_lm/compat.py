@@ -5,6 +5,7 @@ import pickle
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,8 +13,16 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, Metadata, ReadItem
+from torch.distributed.checkpoint import (
+    DefaultLoadPlanner,
+    FileSystemReader,
+    FileSystemWriter,
+    Metadata,
+    ReadItem,
+    SavePlan,
+)
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -162,6 +171,19 @@ def abandon_pass(model: torch.nn.Module) -> None:
             group.reshard()
 
 
+def changes_to(tensor: torch.Tensor) -> int:
+    """How often a tensor has been changed in place, other than through `.data`. Only autograd is meant to ask."""
+    return tensor._version
+
+
+def saved_buffers(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str]]:
+    """The buffers that a checkpoint holds, by module and name. The public way to tell builds a whole state dict."""
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                yield module, name
+
+
 def one_graph_for(*tensors: torch.Tensor) -> AbstractContextManager[Any]:
     """The context for calling a compiled function from inside an operator, so that it is compiled only once.
 
@@ -245,6 +267,28 @@ def streaming_without_shared_memory() -> Iterator[None]:
         patch("streaming.base.dataset.get_shm_prefix", lambda *_: (0, None)),
     ):
         yield
+
+
+class SplitWriter(FileSystemWriter):
+    """Writes what is not sharded to a file of its own, so that a node can read that without another node's shards.
+
+    torch puts it among rank 0's shards, and names the files by a private prefix.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, per_thread_copy_ahead=0)  # or a thread that is not the main one would open GPU 0
+        self.names: list[str] = []  # of the files that this rank has written
+
+    def write_data(self, plan: SavePlan, planner: Any) -> torch.futures.Future[list[Any]]:
+        results: list[Any] = []
+        for is_shard, suffix in ((True, ""), (False, "whole_")):
+            if items := [item for item in plan.items if (item.type == WriteItemType.SHARD) == is_shard]:
+                prefix = replace(plan.storage_data, prefix=plan.storage_data.prefix + suffix)
+                results += super().write_data(replace(plan, items=items, storage_data=prefix), planner).wait()
+        self.names = sorted({result.storage_data.relative_path for result in results})
+        future: torch.futures.Future[list[Any]] = torch.futures.Future()
+        future.set_result(results)
+        return future
 
 
 class SafeReader(FileSystemReader):

@@ -29,6 +29,7 @@ _MOVED = {
     "checkpoints.publisher:Publisher": "checkpoints.uploader:Uploader",
     "checkpoints.rebuilding": "models.loading.own_format",
     "checkpoints.shelf": "checkpoints.store",
+    "checkpoints.shelf:Retention": "checkpoints.retention",
     "checkpoints.shelf:Shelf": "checkpoints.store:CheckpointStore",
     "checkpoints.state_files": "checkpoints.state_io",
     "checkpoints.trained:choose locate open_checkpoint": "checkpoints.locating",

@@ -63,9 +63,13 @@ class Checkpointer(saving.Checkpointer):
     def __subclasshook__(cls, other: type) -> bool:
         return saving.Checkpointer in other.__mro__  # so that a callback still finds a run's own among the others
 
+    def fit_start(self, state: Any, logger: Any) -> None:
+        pass
+
     def __post_init__(self) -> None:
         self.checkpoints = CheckpointManager(self.publisher.checkpoints.store.url, self.staging, self.ranks)
         vars(self.checkpoints).update(uploader=self.publisher, retention=self.retention, newest=self.newest)
+        self.checkpoints.on_complete, self.publisher.on_complete = self.publisher.on_complete, self.checkpoints._note
         self.__dict__.update(_record=self.describe, _before_save=self.prepare, _attach=self.attach)
 
 

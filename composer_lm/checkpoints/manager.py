@@ -7,13 +7,18 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from composer import Logger, State
 
-from composer_lm.checkpoints.record import Damaged, Record
-from composer_lm.checkpoints.state_io import load_state, write_state
-from composer_lm.checkpoints.store import Checkpoint, CheckpointStore, Retention
-from composer_lm.checkpoints.uploader import Uploader
+from composer_lm.checkpoints.attempt import Attempt, take_over
+from composer_lm.checkpoints.history import is_history
+from composer_lm.checkpoints.record import SHARED, Damaged, Record, new_shared_folder
+from composer_lm.checkpoints.retention import Inventory, Retention
+from composer_lm.checkpoints.snapshot import Snapshot, fingerprints, frozen_weights
+from composer_lm.checkpoints.state_io import files_for_shards, load_state
+from composer_lm.checkpoints.store import Checkpoint, CheckpointStore
+from composer_lm.checkpoints.uploader import Files, Uploader
 from composer_lm.distributed.collectives import Ranks
 from data_tools.common.storage import Store
 
@@ -23,26 +28,45 @@ log = logging.getLogger(__name__)
 class CheckpointManager:
     """All ranks call each method at the same point. Without a `save_folder`, it can only load other runs' checkpoints.
 
-    `scratch` is this node's folder for files on their way to and from object storage.
+    `scratch` is this node's folder for files on their way to and from object storage. `shard_degree` is the number of
+    parts into which the model that will be restored is cut.
     """
 
-    def __init__(self, save_folder: str | None, scratch: Path, ranks: Ranks, keep: int = -1) -> None:
+    def __init__(
+        self, save_folder: str | None, scratch: Path, ranks: Ranks, keep: int = -1, shard_degree: int = 1
+    ) -> None:
         self.saved = CheckpointStore(Store(save_folder)) if save_folder else None
         self.downloads, self.uploads, self.ranks = scratch / "download", scratch / "upload", ranks
+        self.shard_degree = shard_degree
+        self.attempt = Attempt(Store(save_folder or "").patient())
         self.retention = Retention(keep, damaged=set())
         self.on_complete: Callable[[Record], None] = lambda record: None  # runs on the uploader's thread
         self.newest: Record | None = None  # the run's own checkpoint that was saved or restored last
         self.uploader: Uploader | None = None
+        self._completed: Record | None = None  # `newest` with its files, once the uploader has come that far
+        self._frozen: dict[str, int] = {}  # the fingerprints of the weights that `newest` has in the shared folder
+        self._inventory: Inventory | None = None
         self._is_pruned = False
+
+    def take_over(self, run_name: str, may_rename: bool = False) -> None:
+        """Become the one writer of the `save_folder`. Any older attempt stops, and can harm no checkpoint."""
+        if self.saved:
+            self.attempt.id = self.ranks.first(partial(take_over, self.saved.store, run_name, may_rename))
 
     def complete(self) -> list[str]:
         """The names of the complete checkpoints, oldest first."""
         return self.ranks.first(self.saved.complete) if self.saved else []
 
-    def fetch(self, folder: Store) -> Checkpoint:
-        """Bring any run's checkpoint to the local disk. It is `Damaged` unless it verifies on every node."""
-        fetch = partial(Checkpoint.fetch, folder, self.downloads / folder.url.rpartition("/")[2])
-        return self.ranks.each(fetch, only_if=self.ranks.world.local_rank == 0)[self.ranks.world.node]
+    def fetch(self, folder: Store, whole: bool = False) -> Checkpoint:
+        """Bring any run's checkpoint to the local disk. It is `Damaged` unless it verifies on every node.
+
+        Unless it is wanted `whole`, a node takes only those files of a sharded one that its own ranks will read.
+        """
+        world, degree = self.ranks.world, self.shard_degree
+        shards = {(world.rank + local_rank) % degree for local_rank in range(world.local_size)}
+        needed = None if whole or len(shards) == degree else partial(files_for_shards, shards, degree)
+        fetch = partial(Checkpoint.fetch, folder, self.downloads / folder.place.rpartition("/")[2], needed)
+        return self.ranks.each(fetch, only_if=world.local_rank == 0)[world.node]
 
     def newest_good(self, names: list[str]) -> Checkpoint:
         """Fetch the last of these checkpoints that is not damaged."""
@@ -65,29 +89,41 @@ class CheckpointManager:
         It works in mid-run too, between two calls of `Trainer.fit`, the second of which continues from the checkpoint.
         """
         self.wait()
-        load_state(state, logger, checkpoint.path, set(forget))
+        frozen = load_state(state, logger, checkpoint.path, set(forget))
         if is_own:
-            self.newest, self._is_pruned = checkpoint.record, False
+            self.newest = self._completed = checkpoint.record
+            self._frozen, self._is_pruned = fingerprints(state.model, frozen), False
 
     def save(self, state: State, record: Record, attach: Callable[[Path], list[str]]) -> Future[Record]:
-        """Write the state to the local disk. The future ends when the checkpoint is complete in its store.
+        """Copy the state to host memory. The future ends when the checkpoint is complete in its store.
 
-        On rank 0, `attach` adds further files to the checkpoint's folder, and returns their names.
+        On rank 0, `attach` adds further files to the checkpoint's folder, and returns their names. A name below
+        `shared/` is stored for later checkpoints too, and those give the name again without the file.
         """
         assert self.saved
-        store = self.saved.store
-        folder = (self.uploads if store.is_remote else store.path) / record.name
-        if not store.is_remote:
-            self.ranks.first(partial(self.saved.remove, record.name))  # what a killed or damaged attempt left
-        try:
-            names = write_state(state, folder)
-            if self.ranks.world.rank == 0:
-                names += attach(folder)
-        except Exception:
-            shutil.rmtree(folder, ignore_errors=True)  # the disk may be full
-            raise
-        future = self._started().upload(record, folder, names)
-        self.newest, self._is_pruned = record, False
+        uploader = self._started()
+        uploader.wait_for_memory()
+        folder = (self.uploads if self.saved.store.is_remote else self.attempt.staging) / record.name
+        frozen = fingerprints(state.model, frozen_weights(state.model))
+        is_stored = not self.ranks.any(frozen != self._frozen)[0]
+        snapshots = {"": Snapshot.of_state(state, without=frozen)}
+        if frozen and not is_stored:
+            snapshots[f"{new_shared_folder(record.step)}/frozen/"] = Snapshot.of_weights(state, frozen)
+        names = []
+        if self.ranks.world.rank == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            names = attach(folder)
+        earlier = {name for name in names if name.startswith(f"{SHARED}/") and not (folder / name).exists()}
+
+        def write(group: Any) -> list[str]:
+            return [place + name for place, each in snapshots.items() for name in each.write(folder / place, group)]
+
+        def inherit() -> Files:
+            shared = self._completed.shared.items() if self._completed else ()
+            return {n: file for n, file in shared if (f"{SHARED}/{n}" in earlier if is_history(n) else is_stored)}
+
+        future = uploader.upload(record, folder, [name for name in names if name not in earlier], write, inherit)
+        self.newest, self._frozen, self._is_pruned = record, frozen, False
         self.retention.damaged.discard(record.name)
         return future
 
@@ -97,20 +133,25 @@ class CheckpointManager:
         Call it when the newest weights have given a finite loss. Until then, `keep_previous` leaves one to go back to.
         """
         if self.saved and self.newest and not self._is_pruned:
-            uploader, keep = self._started(), self.retention.keep
+            keep = self.retention.keep
             retention = replace(self.retention, keep=2 if keep_previous and keep == 1 else keep)
-            uploader.afterwards(partial(retention.apply, uploader.checkpoints, self.newest))
+            self._started().afterwards(partial(self._apply, retention, self.newest))
             self._is_pruned = True
 
     def discard(self, names: list[str]) -> None:
         """Remove checkpoints because the user has asked for it, the newest first."""
+        self.wait()
         for name in reversed(names):
             assert self.saved
             log.warning(f"Removing the checkpoint {self.saved.store / name}, as asked.")
+            self.ranks.first(self.attempt.check)
             self.ranks.first(partial(self.saved.remove, name))
+        self._inventory = None
 
     def check(self) -> None:
-        """Raise the error of any upload that has failed."""
+        """Raise the error of any upload that has failed, or `Superseded`."""
+        if self.ranks.world.rank == 0:
+            self.attempt.poll()
         if self.uploader:
             self.uploader.check()
 
@@ -126,10 +167,23 @@ class CheckpointManager:
     def close(self) -> None:
         if self.uploader:
             self.uploader.close()
+        if self.saved and not self.saved.store.is_remote and self.ranks.world.rank == 0:
+            shutil.rmtree(self.attempt.staging, ignore_errors=True)
 
     def _started(self) -> Uploader:
         if self.uploader is None:
             assert self.saved
             own_ranks = Ranks(self.ranks.world, self.ranks.timeout)
-            self.uploader = Uploader(CheckpointStore(self.saved.store.patient()), own_ranks, self.on_complete)
+            self.uploader = Uploader(CheckpointStore(self.attempt.store), own_ranks, self._note, self.attempt)
         return self.uploader
+
+    def _note(self, record: Record) -> None:
+        self._completed = record
+        if self._inventory:
+            self._inventory.add(record)
+        self.on_complete(record)
+
+    def _apply(self, retention: Retention, newest: Record) -> None:
+        assert self.uploader
+        self._inventory = self._inventory or Inventory(self.uploader.checkpoints, self.attempt.check)
+        retention.apply(self.uploader.checkpoints, self._completed or newest, self._inventory)

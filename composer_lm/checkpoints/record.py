@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,8 +11,9 @@ import xxhash
 
 from data_tools.common.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILENAME = "record.json"
+SHARED = "shared"  # the folder, beside a run's checkpoints, of the files that several of them have in common
 
 
 class Damaged(InputError):
@@ -29,13 +31,17 @@ class Record:
     stopped_early: bool = False
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # name -> `measure` of that file
     format_version: int = FORMAT_VERSION
+    shared: dict[str, dict[str, Any]] = field(default_factory=dict)  # likewise, for its files in the shared folder
 
     @property
     def name(self) -> str:
         return f"ba{self.step}{'-before-eval' if self.before_eval else ''}"
 
     def encode(self) -> bytes:
-        return json.dumps(asdict(self), indent=2).encode()
+        fields = asdict(self)
+        if self.format_version == 1:
+            del fields["shared"]
+        return json.dumps(fields, indent=2).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Record":
@@ -46,7 +52,7 @@ class Record:
             record = cls(**fields)
         except (ValueError, KeyError, TypeError) as error:
             raise Damaged(f"its {FILENAME} cannot be read ({error})") from None
-        if any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in record.files):
+        if any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in (*record.files, *record.shared)):
             raise Damaged(f"its {FILENAME} lists a file outside its folder")
         return record
 
@@ -55,3 +61,8 @@ def measure(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[type-var]
         return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
+
+
+def new_shared_folder(step: int) -> str:
+    """Where a checkpoint's save puts files for later ones to share. No other save uses that name."""
+    return f"{SHARED}/ba{step}-{uuid.uuid4().hex[:8]}"

@@ -6,9 +6,10 @@ import logging
 import math
 import os
 import platform
+import re
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -17,19 +18,24 @@ from typing import Any
 
 import yaml
 
+from composer_lm.checkpoints import history
+from composer_lm.checkpoints.attempt import Attempt
+from composer_lm.checkpoints.history import HISTORY, METRICS, TABLES
+from composer_lm.checkpoints.store import has_checkpoint, shared_beside
 from composer_lm.recipe.secrets import without_secrets
 from data_tools.common.errors import InputError
+from data_tools.common.ownership import OwnFiles, not_ours
 from data_tools.common.storage import Store, is_url
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECIPE = "recipe.yaml"
-METRICS = "metrics.jsonl"
-TABLES = "tables.jsonl"
 SUMMARY = "summary.json"
 REPORT = "report.html"
-HISTORY = (METRICS, TABLES)  # they grow with the run, and a resume resets them to the checkpoint's
+FILES = (RECIPE, METRICS, TABLES, REPORT, SUMMARY)
+_LOCK = ".lock"
+_ELSEWHERE = "choose another run_dir."
 _copying = threading.Lock()  # or a checkpoint's copy could land on top of the last one
 
 
@@ -37,11 +43,28 @@ _copying = threading.Lock()  # or a checkpoint's copy could land on top of the l
 class RunFolder:
     path: Path
 
+    @property
+    def own_files(self) -> OwnFiles:
+        store = Store(str(self.path))
+        return OwnFiles(store, lambda: released_files(store))
+
+    def check(self, others: Collection[str] = ()) -> None:
+        """Refuse a folder in which the run's files, or these `others`, would replace a file that is not ours."""
+        self.own_files.check([*FILES, *others], _ELSEWHERE)
+
+    def claim(self, name: str) -> Path:
+        """The path of a file that is about to be written, once it is recorded as ours."""
+        self.own_files.claim([name], _ELSEWHERE)
+        return self.path / name
+
     @contextmanager
     def lock(self) -> Iterator[None]:
         """A POSIX lock ends with its process. filelock's would live on in the loader's workers after a kill."""
         Store(str(self.path)).check_writable()
-        with (self.path / ".lock").open("a+") as file:
+        with (self.path / _LOCK).open("a+", errors="replace") as file:
+            file.seek(0)
+            if not re.fullmatch(r"(process \d+ on .*)?", file.read(1000)):
+                raise not_ours(Store(file.name), _ELSEWHERE)
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
@@ -57,20 +80,30 @@ class RunFolder:
             yield
 
     def write(self, name: str, data: bytes) -> None:
-        Store(str(self.path / name)).write(data)
+        Store(str(self._path_of(name))).write(data)
 
     def write_recipe(self, recipe: dict[str, Any]) -> None:
         self.write(RECIPE, yaml.safe_dump(without_secrets(recipe), sort_keys=False, allow_unicode=True).encode())
 
-    def restore_history(self, checkpoint: Path | None) -> None:
-        self.write(METRICS, (checkpoint / METRICS).read_bytes() if checkpoint else b"")
-        if checkpoint and (checkpoint / TABLES).exists():
-            self.write(TABLES, (checkpoint / TABLES).read_bytes())
-        else:
-            (self.path / TABLES).unlink(missing_ok=True)
+    def restore_history(self, checkpoint: Path | None, shared: Store | None = None) -> history.Parts:
+        """Reset the metrics and tables to the checkpoint's. Returns the parts of them that its run has stored."""
+        parts: history.Parts = {}
+        for name in HISTORY:
+            self._path_of(name)
+            stored = checkpoint and history.restore(
+                self.path, name, checkpoint, shared or shared_beside(Store(str(checkpoint)))
+            )
+            if stored is not None:
+                parts |= stored
+            elif name == METRICS:
+                self.write(METRICS, b"")
+            else:
+                (self.path / name).unlink(missing_ok=True)
+                self.own_files.release([name])
+        return parts
 
     def append(self, name: str, row: dict[str, Any]) -> None:
-        with (self.path / name).open("a") as file:
+        with self._path_of(name).open("a") as file:
             file.write(json.dumps(_strict(row)) + "\n")
 
     def write_summary(self, summary: dict[str, Any]) -> None:
@@ -85,15 +118,18 @@ class RunFolder:
         except ValueError as error:
             raise InputError(f"{self.path / SUMMARY} is damaged ({error}). Delete that file.") from None
 
-    def copy_to(self, store: Store) -> None:
-        """Copy the run's files, the summary last, so that the other files are at least as new as it says."""
+    def copy_to(self, store: Store, attempt: Attempt | None = None, names: Collection[str] = FILES) -> None:
+        """Copy the run's files, the summary last."""
+        attempt, copies = attempt or Attempt(store), OwnFiles(store, lambda: released_files(store))
         with _copying:
-            for name in (RECIPE, *HISTORY, REPORT, SUMMARY):
-                if not (self.path / name).exists():
-                    (store / name).remove()
-                    continue
+            present = [name for name in names if (self.path / name).exists()]
+            attempt.check(store)
+            copies.claim(present, "choose another save_folder.")
+            for name in copies.names().intersection(names).difference(present):
+                (store / name).remove()
+            for name in present:
                 data = (self.path / name).read_bytes()
-                (store / name).write(data[: data.rfind(b"\n") + 1] if name in HISTORY else data)  # no half line
+                attempt.write(store / name, data[: data.rfind(b"\n") + 1] if name in HISTORY else data)  # no half line
 
     def restore_summary(self, store: Store) -> None:
         """On an empty machine, download the summary that `copy_to` left."""
@@ -111,6 +147,22 @@ class RunFolder:
     def checkpoints(self) -> Store | None:
         pointer = self.read_summary().get("save_folder")
         return pointer and Store(pointer if is_url(pointer) else str(self.path / pointer))
+
+    def _path_of(self, name: str) -> Path:
+        """A file that exists has been checked when the run began."""
+        return self.path / name if (self.path / name).exists() else self.claim(name)
+
+
+def released_files(folder: Store) -> list[str]:
+    """The files of a run in a folder that has no list of ours: the first release's, known by its summary."""
+    try:
+        summary = json.loads((folder / SUMMARY).read())
+        is_ours = isinstance(summary, dict) and summary.keys() >= {"format_version", "status", "step", "resumed_from"}
+    except ValueError:
+        return []
+    except FileNotFoundError:  # the summary was copied last, so a killed run may have left the others
+        is_ours = folder.is_remote and has_checkpoint(folder)
+    return [name for name in FILES if (folder / name).version()] if is_ours else []
 
 
 def provenance() -> dict[str, Any]:

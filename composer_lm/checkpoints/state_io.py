@@ -1,9 +1,10 @@
-"""Composer's state on disk, full or sharded. Either loads under any ranks, and loading runs no code from the file."""
+"""Reading Composer's state, full or sharded. Either loads under any ranks, and loading runs no code from the file."""
 
 import datetime
+import math
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,50 +17,33 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.torch_version import TorchVersion
 
 from composer_lm import compat
+from composer_lm.checkpoints.record import FILENAME, Record
+from composer_lm.checkpoints.snapshot import FULL, Snapshot
+from composer_lm.checkpoints.store import shared_beside
 from composer_lm.distributed.wrappers import plain_name
-from data_tools.common.errors import Failure, InputError
+from data_tools.common.errors import InputError
+from data_tools.common.storage import Store
 
 if TYPE_CHECKING:
     from composer import Logger, State
 
-FULL = "state.pt"
 AVERAGE = "average"  # the slot of a parameter's optimizer state that holds its EMA or SWA
 _ALSO_SAFE: list[Any] = [datetime.timedelta, TorchVersion]
 
 
 def write_state(state: "State", folder: Path) -> list[str]:
-    """Have Composer save its state. Returns the names of the files that this rank wrote."""
-    from composer.utils import dist, save_checkpoint
-
-    def adapt(saved: dict[str, Any]) -> None:
-        saved["rng"] = None  # generators are seeded anew at each step
-        if state.fsdp_sharded_state_dict_enabled:
-            # A tuple is stored whole. A mapping would be flattened, and lose its empty parts and the type of its keys.
-            saved["state"]["callbacks"] = (saved["state"]["callbacks"],)
-
-    try:
-        # Composer takes the name as a format string, and puts sharded files in a folder of its own below it.
-        name = str(folder / FULL).replace("{", "{{").replace("}", "}}")
-        written = save_checkpoint(state, name, ignore_keys=adapt)
-    except (OSError, RuntimeError, CheckpointException) as error:
-        cause = re.search(r"\[Errno \d+\] ([^\n:]+)", f"{error}\n{error.__context__}")
-        if not cause:
-            raise
-        raise Failure(
-            f"Cannot write a checkpoint to {folder}: {cause[1]}. The older checkpoints are intact. "
-            "Make room, then run the same command again."
-        ) from None
-    if not state.fsdp_sharded_state_dict_enabled:
-        return [FULL] if written else []
-    files = [Path(written), *([Path(written).with_name(".metadata")] if dist.get_global_rank() == 0 else [])]
-    return [file.relative_to(folder).as_posix() for file in files]
+    """Save the state, and wait for that. Returns the names of the files that this rank wrote."""
+    return Snapshot.of_state(state).write(folder)
 
 
-def load_state(state: "State", logger: "Logger", folder: Path, forget: set[str]) -> None:
-    """Have Composer load a checkpoint, except the optimizer's settings and the callbacks to `forget`."""
+def load_state(state: "State", logger: "Logger", folder: Path, forget: set[str]) -> list[str]:
+    """Have Composer load a checkpoint, except the optimizer's settings and the callbacks to `forget`.
+
+    Returns the names of the weights that came from the shared folder.
+    """
     from composer import Callback
 
-    saved = read_state(folder, state.model)
+    saved, frozen = _read_with_frozen(folder, state.model, weights_alone=False)
     # As a list, Composer would pass each algorithm's saved `repr` to `eval`.
     saved["algorithms"] = dict(saved["algorithms"])
     saved["callbacks"] = {name: kept for name, kept in saved["callbacks"].items() if name not in forget}
@@ -83,6 +67,7 @@ def load_state(state: "State", logger: "Logger", folder: Path, forget: set[str])
         fsdp.state_dict_type = saving_as
     for group, chosen in zip(optimizer.param_groups, settings, strict=True):
         group.update(chosen)
+    return frozen
 
 
 @contextmanager
@@ -120,13 +105,27 @@ def load_weights(model: torch.nn.Module, folder: Path) -> None:
 
 def read_state(folder: Path, model: torch.nn.Module | None = None, weights_alone: bool = False) -> dict[str, Any]:
     """Composer's state, with each weight and its optimizer state sharded as it is in `model`."""
+    return _read_with_frozen(folder, model, weights_alone)[0]
+
+
+def _read_with_frozen(
+    folder: Path, model: torch.nn.Module | None, weights_alone: bool
+) -> tuple[dict[str, Any], list[str]]:
     parameters = model.named_parameters() if model else ()
     layout = {name.replace("_checkpoint_wrapped_module.", ""): p for name, p in parameters if isinstance(p, DTensor)}
+    own, *shared = _state_files(folder)
+    with _refusing_code(folder):
+        saved = _read(own, layout, weights_alone)
+        frozen = {name: weight for file in shared for name, weight in _read(file, layout, True)["model"].items()}
+    saved["model"] = frozen | saved.get("model", {})
+    return saved, list(frozen)
+
+
+@contextmanager
+def _refusing_code(folder: Path) -> Iterator[None]:
     try:
         with torch.serialization.safe_globals(_ALSO_SAFE):
-            if (folder / FULL).exists():
-                return _shard(torch.load(folder / FULL, "cpu", weights_only=True, mmap=True)["state"], (), layout)
-            return _read_sharded(next(folder.glob("*/.metadata")).parent, layout, weights_alone)
+            yield
     except (pickle.UnpicklingError, CheckpointException) as error:
         foreign = re.search(r"GLOBAL ([\w.]+)", str(error))
         if not foreign:
@@ -136,6 +135,42 @@ def read_state(folder: Path, model: torch.nn.Module | None = None, weights_alone
             "code. If the class is yours, save plain data instead, or pass it to torch.serialization.add_safe_globals "
             "in a file under `code_paths`."
         ) from None
+
+
+def _state_files(folder: Path) -> list[Path]:
+    """The `state.pt` or `.metadata` of a checkpoint, and then that of its frozen weights, if those are apart."""
+    if not (folder / FILENAME).exists():
+        return [folder / FULL if (folder / FULL).exists() else next(folder.glob("*/.metadata"))]
+    # By the record, since a killed save may have left files of the other kind.
+    record, shared = Record.decode((folder / FILENAME).read_bytes()), shared_beside(Store(str(folder))).path
+    files = [*(folder / name for name in record.files), *(shared / name for name in record.shared)]
+    return [file for file in files if file.name in (FULL, ".metadata")]
+
+
+def _read(file: Path, layout: Mapping[str, DTensor], weights_alone: bool) -> dict[str, Any]:
+    if file.name == FULL:
+        return _shard(torch.load(file, "cpu", weights_only=True, mmap=True)["state"], (), layout)
+    return _read_sharded(file.parent, layout, weights_alone)
+
+
+def files_for_shards(shards: Collection[int], degree: int, folder: Path) -> set[str]:
+    """The files of sharded state that ranks will read if they hold these `shards` of a model cut into `degree`."""
+    with _refusing_code(folder):
+        metadata = compat.SafeReader(folder).read_metadata()
+    entries, paths = metadata.state_dict_metadata, metadata.planner_data
+    tensors = {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
+    weights = {paths[key][2]: entry.size for key, entry in tensors.items() if paths[key][1:2] == ("model",)}
+    unread = set()
+    for key, entry in tensors.items():
+        if entry.size and any(weights.get(name) == entry.size for name in paths[key]):  # as in `_sharded_parameter`
+            rows = math.ceil(entry.size[0] / degree)
+            for chunk in entry.chunks:
+                start, end = chunk.offsets[0], chunk.offsets[0] + chunk.sizes[0]
+                is_whole = chunk.sizes == entry.size  # then it may be a buffer, which every rank holds
+                if not (is_whole or any(start < (shard + 1) * rows and shard * rows < end for shard in shards)):
+                    unread.add((key, chunk.offsets))
+    stored = metadata.storage_data.items()
+    return {place.relative_path for index, place in stored if (index.fqn, index.offset) not in unread}
 
 
 def _sharded_parameter(path: tuple[Any, ...], shape: torch.Size, layout: Mapping[str, DTensor]) -> DTensor | None:

@@ -1,22 +1,57 @@
 """A run's checkpoints, on disk or in object storage: one folder each, complete once it has its record."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
-from composer_lm.checkpoints.record import FILENAME, Damaged, Record, measure
-from data_tools.common.old_names import renamed_arguments
+from composer_lm.checkpoints import artifacts
+from composer_lm.checkpoints.history import is_history
+from composer_lm.checkpoints.record import FILENAME, SHARED, Damaged, Record, measure
 from data_tools.common.storage import Store
 
+T = TypeVar("T")
+
 _NAME = re.compile(r"ba(\d+)(-before-eval)?")
+_STATE = r"state\.pt|ep\d+-ba\d+/(\.metadata(\.tmp)?|__\w+\.distcp)"
+# Our files in a checkpoint's folder, and in the shared one. A user may keep others beside them.
+_OWN_FILE = re.compile(
+    rf"{_STATE}|record\.json|\.record\.json\.[0-9a-f]{{8}}\.tmp|recipe\.yaml|(metrics|tables)(\.rest)?\.jsonl"
+    r"|(tokenizer|architecture|code_paths)/.+"
+)
+_SHARED_FILE = re.compile(rf"{SHARED}/ba\d+-[0-9a-f]{{8}}/((metrics|tables)\.jsonl|frozen/({_STATE}))")
+_AT_ONCE = 4  # files; a large one travels in several parts at once itself
 
 
 def step_of(name: str) -> int:
     return int(name.removeprefix("ba").partition("-")[0])
 
 
-def _order(name: str) -> tuple[int, bool]:
+def age_order(name: str) -> tuple[int, bool]:
     return step_of(name), "-" not in name
+
+
+def is_checkpoint_file(name: str) -> bool:
+    """Whether a save could write, and retention remove, the file of this name in a `save_folder`."""
+    folder, _, rest = name.partition("/")
+    return bool((_NAME.fullmatch(folder) and _OWN_FILE.fullmatch(rest)) or _SHARED_FILE.fullmatch(name))
+
+
+def in_parallel(work: Callable[[str], T], names: Iterable[str]) -> list[T]:
+    with ThreadPoolExecutor(_AT_ONCE, "transfer") as pool:
+        return list(pool.map(work, names))
+
+
+def shared_beside(checkpoint: Store) -> Store:
+    """The folder of a checkpoint's shared files. An artifact and a download hold their own."""
+    if checkpoint.url.startswith(artifacts.PREFIX):
+        return checkpoint / SHARED
+    if not checkpoint.is_remote and (checkpoint.path / SHARED).is_dir():
+        return checkpoint / SHARED
+    return replace(checkpoint, url=checkpoint.place.rpartition("/")[0] or "/") / SHARED
 
 
 @dataclass(frozen=True)
@@ -25,25 +60,55 @@ class Checkpoint:
 
     record: Record
     path: Path
+    shared: Store | None = None  # where its shared files are stored; a long history is left there
 
     @classmethod
-    def fetch(cls, folder: Store, scratch: Path) -> "Checkpoint":
-        """Check every file against the record, after downloading it to `scratch` if it is remote."""
-        path = scratch if folder.is_remote else folder.path
-        name = FILENAME
+    def fetch(
+        cls, folder: Store, scratch: Path, needed: Callable[[Path], Collection[str]] | None = None
+    ) -> "Checkpoint":
+        """Check the files against the record, after downloading them to `scratch` if they are remote.
+
+        Given a folder of sharded state, `needed` names the files in it that will be read. The others are left out.
+        """
+        path, shared = scratch if folder.is_remote else folder.path, shared_beside(folder)
         try:
-            record = Record.decode((folder / FILENAME).read())
-            for name, expected in record.files.items():
-                if folder.is_remote:
-                    (folder / name).download(path / name)
-                found = measure(path / name)
-                if found["bytes"] != expected["bytes"]:
-                    raise Damaged(f"{name} has {found['bytes']:,} bytes, not {expected['bytes']:,}")
-                if found != expected:
-                    raise Damaged(f"{name} does not match its checksum")
+            record = Record.decode(data := (folder / FILENAME).read())
         except FileNotFoundError:
-            raise Damaged(f"{name} is missing") from None
-        return cls(record, path)
+            raise Damaged(f"{FILENAME} is missing") from None
+        files = {name: (folder / name, measures) for name, measures in record.files.items()}
+        files |= {f"{SHARED}/{n}": (shared / n, measures) for n, measures in record.shared.items() if not is_history(n)}
+
+        def on_disk(name: str) -> Path:
+            return path / name if folder.is_remote else files[name][0].path
+
+        def get(name: str) -> None:
+            _verify(name, *files[name], on_disk(name))
+
+        shards = [name for name in files if needed and name.endswith(".distcp")]
+        in_parallel(get, (name for name in files if name not in shards))
+        if needed:
+            folders = (on_disk(name).parent for name in files if name.endswith("/.metadata"))
+            wanted = {each / name for each in folders for name in needed(each)}
+            in_parallel(get, (name for name in shards if on_disk(name) in wanted))
+        if folder.is_remote:
+            (path / FILENAME).write_bytes(data)
+        return cls(record, path, shared)
+
+
+def _verify(name: str, stored: Store, expected: dict[str, Any], path: Path) -> None:
+    try:
+        if stored.is_remote:
+            stored.patient().download(path)
+        found = measure(path)
+    except FileNotFoundError:
+        advice = (
+            f", which holds its frozen weights and must be copied with it, is missing from {stored.url[: -len(name)]}"
+        )
+        raise Damaged(f"{name}{advice if name.startswith(f'{SHARED}/') else ' is missing'}") from None
+    if found["bytes"] != expected["bytes"]:
+        raise Damaged(f"{name} has {found['bytes']:,} bytes, not {expected['bytes']:,}")
+    if found != expected:
+        raise Damaged(f"{name} does not match its checksum")
 
 
 @dataclass(frozen=True)
@@ -52,12 +117,11 @@ class CheckpointStore:
 
     store: Store
 
-    def folders(self) -> dict[str, bool]:
-        """Each checkpoint's name, oldest first, and whether it is complete. Other files are ignored."""
-        files = self.store.files()
-        names = {folder for folder, slash, _ in (file.partition("/") for file in files) if slash}
-        ours = sorted(filter(_NAME.fullmatch, names), key=_order)
-        return {name: f"{name}/{FILENAME}" in files for name in ours}
+    def folders(self, files: Collection[str] | None = None) -> dict[str, bool]:
+        """Each checkpoint's name, oldest first, and whether it is complete. `files` saves listing the store again."""
+        files = self.store.files() if files is None else files
+        names = {file.partition("/")[0] for file in filter(is_checkpoint_file, files)} - {SHARED}
+        return {name: f"{name}/{FILENAME}" in files for name in sorted(names, key=age_order)}
 
     def complete(self) -> list[str]:
         return [name for name, is_complete in self.folders().items() if is_complete]
@@ -71,31 +135,26 @@ class CheckpointStore:
     publish = write_record  # its name in the first release
 
     def remove(self, name: str) -> None:
-        (self.store / name / FILENAME).remove()  # first, so that an interrupted removal leaves it absent, not damaged
-        (self.store / name).remove_folder()
+        """Remove a checkpoint's own files, and leave any others in its folder."""
+        files = {file for file in (self.store / name).files() if _OWN_FILE.fullmatch(file)}
+        with suppress(FileNotFoundError, Damaged):
+            files = {file for file in files if re.fullmatch(_STATE, file)} | self.record(name).files.keys()
+        self.remove_files([f"{name}/{FILENAME}"])  # first, so that an interrupted removal leaves it absent, not damaged
+        self.remove_files([f"{name}/{file}" for file in files - {FILENAME}])
+
+    def remove_files(self, names: Collection[str]) -> None:
+        """Remove these files, and on a disk the folders that they leave empty."""
+        in_parallel(lambda name: (self.store / name).remove(), names)
+        folders = {folder for name in names for folder in Path(name).parents[:-1]}
+        for folder in () if self.store.is_remote else sorted(folders, reverse=True):
+            with suppress(OSError):
+                (self.store.path / folder).rmdir()
 
 
-@dataclass(frozen=True)
-class Retention:
-    keep: int  # how many of the newest; -1 for all. Milestones and the best are kept besides.
-    damaged: set[str]  # these do not count among them
-
-    @renamed_arguments(shelf="checkpoints")
-    def apply(self, checkpoints: CheckpointStore, newest: Record) -> None:
-        """Remove what is not to be kept among the checkpoints before `newest`, which must be known to be good."""
-        older = {name: done for name, done in checkpoints.folders().items() if _order(name) < _order(newest.name)}
-        steps = {step_of(name): name for name, done in older.items() if done and name not in self.damaged}
-        steps.pop(newest.step, None)  # a step's later checkpoint replaces its earlier one
-        newest_first = list(reversed(steps.values()))
-        kept = set(newest_first if self.keep < 0 else newest_first[: self.keep - 1])
-        for name in older.keys() - kept:
-            is_good = name in newest_first
-            if not (is_good and (step_of(name) in newest.best_steps or _is_milestone(checkpoints, name))):
-                checkpoints.remove(name)
-
-
-def _is_milestone(checkpoints: CheckpointStore, name: str) -> bool:
-    try:
-        return checkpoints.record(name).milestone
-    except Damaged:
-        return False
+def has_checkpoint(store: Store) -> bool:
+    """Whether any record in a folder is one of ours."""
+    checkpoints = CheckpointStore(store)
+    for name in reversed(checkpoints.complete()):
+        with suppress(Damaged, FileNotFoundError):
+            return bool(checkpoints.record(name))
+    return False

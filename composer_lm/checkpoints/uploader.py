@@ -1,4 +1,4 @@
-"""Turning written files into a complete checkpoint in the background, while training continues."""
+"""Turning a snapshot or written files into a complete checkpoint in the background, while training continues."""
 
 import shutil
 from collections.abc import Callable
@@ -7,14 +7,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import Queue
-from threading import Semaphore, Thread
+from threading import Event, Semaphore, Thread
 from typing import Any
 
-from composer_lm.checkpoints.record import Record, measure
-from composer_lm.checkpoints.store import CheckpointStore
+from composer_lm.checkpoints.attempt import Attempt
+from composer_lm.checkpoints.record import FILENAME, SHARED, Record, measure
+from composer_lm.checkpoints.store import CheckpointStore, in_parallel
 from composer_lm.distributed.collectives import Ranks
 from data_tools.common.errors import Failure
 from data_tools.common.old_names import renamed_arguments
+
+Files = dict[str, dict[str, Any]]  # name -> `measure`
 
 
 class Uploader:
@@ -24,21 +27,47 @@ class Uploader:
     """
 
     @renamed_arguments(shelf="checkpoints", on_published="on_complete")
-    def __init__(self, checkpoints: CheckpointStore, ranks: Ranks, on_complete: Callable[[Record], None]) -> None:
+    def __init__(
+        self,
+        checkpoints: CheckpointStore,
+        ranks: Ranks,
+        on_complete: Callable[[Record], None],
+        attempt: Attempt | None = None,
+    ) -> None:
         self.checkpoints = checkpoints
         self.ranks = ranks
         self.on_complete = on_complete
+        self.attempt = attempt or Attempt(checkpoints.store)
         self._tasks: Queue[tuple[Callable[[], Any], Future[Any]] | None] = Queue()
         self._room = Semaphore(2)  # checkpoints on their way, so that a slow store cannot fill the disk
+        self._is_written = Event()
+        self._is_written.set()
         self._error: BaseException | None = None
         self._thread = Thread(target=self._work, name="uploader", daemon=True)
         self._thread.start()
 
-    def upload(self, record: Record, folder: Path, names: list[str]) -> Future[Record]:
-        """Each rank checksums and uploads its own files. When all have, rank 0 writes the record."""
+    def wait_for_memory(self) -> None:
+        """Wait until the last snapshot is on the disk, so that there are never two in memory."""
+        while not self._is_written.wait(0.2):
+            self.check()
+
+    def upload(
+        self,
+        record: Record,
+        folder: Path,
+        names: list[str],
+        write: Callable[[Any], list[str]] = lambda group: [],
+        inherit: Callable[[], Files] = dict,
+    ) -> Future[Record]:
+        """Each rank checksums and uploads its own files. When all have, rank 0 writes the record.
+
+        First `write` adds files to the folder, given a process group. `inherit` gives the shared files of earlier
+        checkpoints that this one uses too.
+        """
         while not self._room.acquire(timeout=0.2):
             self.check()
-        return self._submit(partial(self._complete, record, folder, names))
+        self._is_written.clear()
+        return self._submit(partial(self._complete, record, folder, names, write, inherit))
 
     publish = upload  # its name in the first release
 
@@ -79,20 +108,50 @@ class Uploader:
             finally:
                 self._tasks.task_done()
 
-    def _complete(self, record: Record, folder: Path, names: list[str]) -> Record:
-        parts = self.ranks.each(partial(self._upload_files, record, folder, names))
-        record = replace(record, files={name: measures for part in parts for name, measures in part.items()})
-        if self.checkpoints.store.is_remote and self.ranks.world.local_rank == 0:
-            shutil.rmtree(folder, ignore_errors=True)
-        self.ranks.first(partial(self.checkpoints.write_record, record))
+    def _complete(
+        self,
+        record: Record,
+        folder: Path,
+        names: list[str],
+        write: Callable[[Any], list[str]],
+        inherit: Callable[[], Files],
+    ) -> Record:
+        store, results = self.checkpoints.store, []
+        try:
+            self.ranks.each(lambda: results.extend(write(self.ranks.group)))
+            self._is_written.set()
+            parts = self.ranks.each(partial(self._upload_files, record, folder, [*results, *names]))
+        except Failure:
+            if not store.is_remote:
+                self.attempt.check()  # a newer attempt removes the folder that is being written
+            raise
+        finally:
+            if (store.is_remote or self.attempt.id) and self.ranks.world.local_rank == 0:
+                shutil.rmtree(folder, ignore_errors=True)
+        files = {name: measures for part in parts for name, measures in part.items()}
+        shared = {name.removeprefix(f"{SHARED}/"): files.pop(name) for name in list(files) if _is_shared(name)}
+        record = replace(record, files=files, shared=inherit() | shared)
+        self.ranks.first(partial(self._write_record, record))
         self.on_complete(record)
         self._room.release()
         return record
 
-    def _upload_files(self, record: Record, folder: Path, names: list[str]) -> dict[str, dict[str, Any]]:
+    def _upload_files(self, record: Record, folder: Path, names: list[str]) -> Files:
+        store = self.checkpoints.store
+
+        def upload(name: str) -> dict[str, Any]:
+            measures = measure(folder / name)
+            self.attempt.put(store / name if _is_shared(name) else store / record.name / name, folder / name)
+            return measures
+
         try:
-            for name in names:
-                (self.checkpoints.store / record.name / name).upload(folder / name)
-            return {name: measure(folder / name) for name in names}
+            return dict(zip(names, in_parallel(upload, names), strict=True))
         except OSError as error:
             raise Failure(f"Cannot complete the checkpoint in {folder}: {error}. The older ones are intact.") from None
+
+    def _write_record(self, record: Record) -> None:
+        self.attempt.write(self.checkpoints.store / record.name / FILENAME, record.encode())
+
+
+def _is_shared(name: str) -> bool:
+    return name.startswith(f"{SHARED}/")

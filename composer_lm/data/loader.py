@@ -6,9 +6,13 @@ after any number of restarts, see the same global batches.
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 from threading import Thread
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,6 +48,8 @@ class BatchLoader:
         self.drop_last = drop_last
         self.predownload = predownload if sequences.shards.caches else 0
         self.position: Callable[[], tuple[int, int]] = lambda: (0, 0)  # the epoch, and its batches already done
+        # Called before each batch that `may_be_late`, with a function that waits a moment and says if it has come.
+        self.wait: Callable[[Callable[[], bool]], None] | None = None
         self._downloader = Thread()
         self._loader = DataLoader(
             sequences,
@@ -61,6 +67,11 @@ class BatchLoader:
     def batch_size(self) -> int:
         return math.ceil(self.global_batch_size / self.world.size)
 
+    @property
+    def may_be_late(self) -> bool:
+        """Whether a batch may have to wait for a download."""
+        return bool(self.sequences.shards.caches)
+
     def __len__(self) -> int:
         batches = self.rows / self.global_batch_size
         return math.floor(batches) if self.drop_last else math.ceil(batches)
@@ -68,7 +79,7 @@ class BatchLoader:
     def __iter__(self) -> Iterator[Batch]:
         with held_back():
             batches = iter(self._loader)
-        for batch in batches:
+        for batch in _awaited(batches, self.wait) if self.wait and self.may_be_late else batches:
             if isinstance(batch, Failure):
                 raise batch
             yield batch
@@ -90,6 +101,33 @@ class BatchLoader:
     def _prefetch(self, numbers: np.ndarray) -> None:
         with suppress(Failure, OSError):  # reading the row will meet the same failure, and report it
             self.sequences.shards.prefetch(numbers // self.sequences.pieces)
+
+
+def _awaited(batches: Iterator[Any], wait: Callable[[Callable[[], bool]], None]) -> Iterator[Any]:
+    """Read each batch on a thread, so that `wait` can give up on it. A daemon, as the store may never answer."""
+    requests: SimpleQueue[Future[Any] | None] = SimpleQueue()
+
+    def read() -> None:
+        for request in iter(requests.get, None):
+            try:
+                request.set_result(next(batches, None))
+            except BaseException as error:
+                request.set_exception(error)
+
+    def arrives_soon() -> bool:
+        return bool(futures.wait([batch], timeout=0.2).done)
+
+    Thread(target=read, name="reader", daemon=True).start()
+    try:
+        while True:
+            batch: Future[Any] = Future()
+            requests.put(batch)
+            wait(arrives_soon)
+            if batch.result() is None:
+                return
+            yield batch.result()
+    finally:
+        requests.put(None)
 
 
 class _Shares:

@@ -22,17 +22,17 @@ class Ranks:
 
     def __init__(self, world: World, timeout: float) -> None:
         self.world, self.timeout = world, timeout
-        self._group = None
+        self.group = None
         if world.size > 1:
             self._spares = spares = _spare_groups[dist.group.WORLD, timeout]
-            self._group = spares.pop() if spares else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+            self.group = spares.pop() if spares else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether it is true on any rank."""
-        if self._group is None:
+        if self.group is None:
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.uint8)
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self._group)
+        dist.all_reduce(votes, dist.ReduceOp.MAX, self.group)
         return votes.bool().tolist()
 
     def each(self, work: Callable[[], T], *, only_if: bool = True) -> list[T]:
@@ -42,22 +42,22 @@ class Ranks:
         """
         outcome = [_outcome(work)] if only_if else []
         outcomes = [outcome] * self.world.size
-        if self._group is not None:
-            dist.all_gather_object(outcomes, outcome, self._group)
+        if self.group is not None:
+            dist.all_gather_object(outcomes, outcome, self.group)
         return [_result(result) for outcome in outcomes for result in outcome]
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result, of any size. No rank returns before all have come."""
         outcome: list[Any] = [_outcome(work) if self.world.rank == 0 else None]
-        if self._group is not None:
-            dist.broadcast_object_list(outcome, 0, self._group, torch.device("cpu"))
+        if self.group is not None:
+            dist.broadcast_object_list(outcome, 0, self.group, torch.device("cpu"))
             self.any(False)
         return _result(outcome[0])
 
     def close(self) -> None:
         """Hand the group on to the next `Ranks` in this process. All ranks must close theirs in the same order."""
-        if self._group is not None:
-            self._spares.append(self._group)
+        if self.group is not None:
+            self._spares.append(self.group)
 
 
 def _outcome(work: Callable[[], T]) -> T | Failure:

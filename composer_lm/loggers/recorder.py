@@ -1,5 +1,6 @@
 """The run's record: one row of metrics a step, and its summary."""
 
+import logging
 import numbers
 import time
 from collections.abc import Sequence
@@ -16,7 +17,10 @@ from composer_lm.distributed.wrappers import gathered
 from composer_lm.loggers.tracker import Rows, Tracker
 from composer_lm.recipe.secrets import without_secrets
 from composer_lm.report.page import write_report
+from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
+
+log = logging.getLogger(__name__)
 
 # What Composer logs at every step that the step number already gives.
 _COUNTERS = ("time/batch", "time/epoch", "time/sample", "time/token", "trainer/")
@@ -71,11 +75,22 @@ class Recorder(LoggerDestination):
         """Complete the run folder, and then end the trackers."""
         try:
             self.update(status=status)
-            if self.folder:
-                write_report([self.folder.path], self.folder.path / REPORT)
+            self.write_report()
         finally:
             while self.trackers:
                 self.trackers.pop().end(self.summary)
+
+    def withdraw(self) -> None:
+        """End without writing, as a newer attempt may be using the run folder."""
+        self.folder = None
+        self.end("superseded")
+
+    def write_report(self) -> None:
+        try:
+            if self.folder:
+                write_report([self.folder.path], self.folder.claim(REPORT))
+        except InputError as error:
+            log.warning(f"There is no report. {error}")
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         self.flush(state)

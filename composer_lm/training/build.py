@@ -90,7 +90,11 @@ def build_trainer(
     plan = _memory_plan(job, ranks, device, precision, network, teacher)
 
     reseed = Reseed(recipe.seed, job.data_parallel.rank)
-    shrinking = ShrinkingMicrobatch(job, ranks, reseed, plan.microbatch) if may_shrink(job, device) else None
+    shrinking = (
+        ShrinkingMicrobatch(job, ranks, reseed, plan.microbatch, preemption.before_pass)
+        if may_shrink(job, device)
+        else None
+    )
     checkpointer = Checkpointer(job, checkpoints, recorder, network, kept_step) if checkpoints.saved else None
     evaluation = Evaluation(job, components.evaluators, task)
     drop_last = recipe.train_loader.drop_last

@@ -5,8 +5,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from composer_lm.checkpoints.attempt import OWNER
 from composer_lm.distributed.world import World
 from composer_lm.recipe.schema import Recipe
+from data_tools.common import ownership
 from data_tools.common.errors import InputError, import_extra
 from data_tools.common.storage import Store
 
@@ -25,6 +27,10 @@ def as_trial_if_asked(recipe: Recipe, world: World) -> Iterator[Recipe]:
             named[key] = f"{recipe.run_dir.rstrip('/')}.fast_dev_run/{key}"
     places = {key: f"{place.rstrip('/')}.fast_dev_run" for key, place in named.items() if place}
     afresh = {"loggers": {}, "autoresume": False, "save_overwrite": True, "resume_from": None}
+    for store in map(Store, places.values() if world.rank == 0 else ()):
+        files = store.files()
+        if files and not files.keys() & {".lock", OWNER, ownership.FILENAME}:  # a killed trial leaves one of these
+            raise ownership.not_ours(store / next(iter(files)), "leave fast_dev_run out.")
     try:
         yield recipe.model_copy(update=places | afresh)
     finally:

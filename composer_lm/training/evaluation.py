@@ -118,7 +118,12 @@ def log_tables(logger: Logger, label: str, tables: Tables) -> None:
 
 
 def score_test_split(
-    job: Job, state: State, logger: Logger, checkpoint: Checkpoint | None, after_batch: Callable[[], None]
+    job: Job,
+    state: State,
+    logger: Logger,
+    checkpoint: Checkpoint | None,
+    after_batch: Callable[[], None],
+    wait: Callable[[Callable[[], bool]], None] | None = None,
 ) -> None:
     """Score it with the checkpoint's weights, or else the last ones. That changes the model, so no save may follow."""
     assert job.test
@@ -129,6 +134,7 @@ def score_test_split(
         adopt_averages(state)
 
     def batches(loader: BatchLoader) -> Iterator[Batch]:
+        loader.wait = wait
         for batch in loader:
             yield batch
             after_batch()

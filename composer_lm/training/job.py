@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from composer_lm import registry
+from composer_lm.checkpoints.code_files import read_code
 from composer_lm.checkpoints.run_folder import RunFolder
 from composer_lm.data.foundry.untokenized import tokenized
 from composer_lm.data.mixture import Mixture
@@ -82,6 +83,11 @@ class Job(Layout):
     @property
     def isolates_documents(self) -> bool:
         return self.model_options.get("isolate_documents", False)
+
+    @cached_property
+    def code(self) -> dict[str, bytes]:
+        """The files of `code_paths`. Ask for them before training, as they may be edited while it runs."""
+        return read_code(self.recipe.code_paths)
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -16,6 +16,8 @@ from composer.utils import dist
 from composer_lm import compat
 from composer_lm.callbacks.divergence import Diverged
 from composer_lm.callbacks.preemption import Interrupted, Preemption
+from composer_lm.checkpoints.code_files import keep_code
+from composer_lm.checkpoints.history import History
 from composer_lm.checkpoints.manager import CheckpointManager
 from composer_lm.checkpoints.record import Damaged
 from composer_lm.checkpoints.run_folder import RECIPE, provenance
@@ -74,10 +76,10 @@ def _run(job: Job, device: str, deadline: float) -> dict[str, Any]:
     torch.set_num_threads(threads_per_rank(job.world))
     if job.world.size > 1:
         dist.initialize_dist(sharding.composer_device(job, device), job.recipe.dist_timeout)
-    recipe, keep = job.recipe, job.recipe.save_num_checkpoints_to_keep
+    recipe, keep, degree = job.recipe, job.recipe.save_num_checkpoints_to_keep, sharding.shard_degree(job)
     with (
         closing(Ranks(job.world, recipe.dist_timeout)) as ranks,
-        closing(CheckpointManager(recipe.save_folder, job.scratch, ranks, keep)) as checkpoints,
+        closing(CheckpointManager(recipe.save_folder, job.scratch, ranks, keep, degree)) as checkpoints,
     ):
         summary = _attempt(job, device, checkpoints, Preemption(deadline, ranks))
     status, step = summary["status"], summary["step"]
@@ -107,23 +109,32 @@ def _attempt(job: Job, device: str, checkpoints: CheckpointManager, preemption: 
             if start.stays_stopped:
                 parts.trainer.state.stop_training()
             checkpoints.discard(start.discarded)
+            ranks.first(checkpoints.attempt.check)
             ranks.each(lambda: record_start(job, checkpoints.saved, start, parts))
             checkpoints.clear_scratch()
             status = _train(job, start, parts)
             if job.test and status != "preempted" and not _test(job, checkpoints, parts, preemption):
                 status = "preempted"
-            ranks.each(lambda: parts.recorder.end(status))
-            ranks.each(lambda: copy_run_folder(job, is_last=status != "preempted"))
+            ranks.each(lambda: _record_end(job, checkpoints, parts, status))
         except BaseException:
             with suppress(OSError):  # the disk may be full
-                parts.recorder.end("failed")
-                copy_run_folder(job)
+                _record_end(job, checkpoints, parts, "failed")
             raise
         finally:
             parts.trainer.engine.close()  # `Trainer.close` would also wait for ranks that may be gone
         # No rank leaves before all are done: the launcher would take that for a crash, and end the others.
         checkpoints.clear_scratch()
     return parts.recorder.summary
+
+
+def _record_end(job: Job, checkpoints: CheckpointManager, parts: TrainerParts, status: str) -> None:
+    if job.world.rank == 0 and checkpoints.attempt.is_superseded():
+        parts.recorder.withdraw()
+        checkpoints.attempt.check()
+    parts.recorder.end(status)
+    is_last = status not in ("preempted", "failed")
+    with_history = is_last or not parts.checkpointer or parts.checkpointer.is_history_due()
+    copy_run_folder(job, is_last, checkpoints.attempt, with_history)
 
 
 def _train(job: Job, start: Start, parts: TrainerParts) -> str:
@@ -167,8 +178,9 @@ def _test(job: Job, checkpoints: CheckpointManager, parts: TrainerParts, preempt
             raise Failure(f"The best checkpoint, ba{best}, cannot be tested: {cause}. {fix}") from None
     log.info(f"Scoring the test split with the weights of step {step}.")
     after_batch = partial(preemption.leave_if_asked, during_eval=True)
+    wait = partial(preemption.wait_for_batch, during_eval=True)
     try:
-        score_test_split(job, state, parts.trainer.logger, checkpoint, after_batch)
+        score_test_split(job, state, parts.trainer.logger, checkpoint, after_batch, wait)
     except Interrupted:
         return False
     parts.recorder.summary["tested_step"] = step
@@ -186,11 +198,14 @@ def record_start(job: Job, checkpoints: CheckpointStore | None, start: Start, pa
     earlier = job.folder.read_summary() if start.is_own and job.world.rank == 0 else {}
     resumes = max(resumes, earlier.get("resumed_from", []), key=len)  # some may never have reached a checkpoint
     if job.world.rank == 0:
-        job.folder.restore_history(saved.path if saved else None)
+        stored = job.folder.restore_history(saved and saved.path, saved and saved.shared)
+        if parts.checkpointer and start.is_own:
+            parts.checkpointer.history = History(job.folder.path, stored)
         if saved and is_over:
             job.folder.write(RECIPE, (saved.path / RECIPE).read_bytes())
         else:
             job.folder.write_recipe(job.resolved_recipe())
+            keep_code(job.folder, job.code, saved)
     parts.recorder.update(
         step=state.timestamp.batch.value,
         tokens=state.timestamp.token.value,

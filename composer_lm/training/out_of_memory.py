@@ -71,10 +71,13 @@ class ShrinkingMicrobatch(Callback):
     it still owes. After the last pass all ranks vote, and drop their gradients if any ran out.
     """
 
-    def __init__(self, job: Job, ranks: Ranks, reseed: Reseed, planned: int) -> None:
+    def __init__(
+        self, job: Job, ranks: Ranks, reseed: Reseed, planned: int, before_pass: Callable[[int], None]
+    ) -> None:
         self.job = job
         self.ranks = ranks
         self.reseed = reseed
+        self.before_pass = before_pass  # the other ranks vote there on whether to stop
         self.planned = self.size = planned
         self.planned_before: int | None = None  # by the checkpoint that the run resumes from
         self.unused: set[tuple[nn.Module, str]] | None = None  # blocks' parameters without a gradient in the first step
@@ -192,7 +195,8 @@ class ShrinkingMicrobatch(Callback):
                     hooks.enter_context(block.register_forward_hook(self._use_every_parameter, prepend=True))
             else:
                 model.require_forward_param_sync = False  # DDP broadcast the buffers before the first pass
-            for left in reversed(range(self.passes)):
+            for number, left in enumerate(reversed(range(self.passes))):
+                self.before_pass(number)
                 if state.fsdp_enabled:
                     sharding.delay_reduction(model.network, sharding.stays_gathered(self.job), is_last=not left)
                 with model.no_sync() if left and not state.fsdp_enabled else nullcontext():

@@ -10,10 +10,12 @@ import yaml
 from composer import Callback, Logger, State
 
 from composer_lm.algorithms.averaging import drop_unused_averages
+from composer_lm.checkpoints.attempt import read_owner
 from composer_lm.checkpoints.locating import choose, locate
 from composer_lm.checkpoints.manager import CheckpointManager
 from composer_lm.checkpoints.record import Damaged
 from composer_lm.checkpoints.run_folder import RECIPE
+from composer_lm.checkpoints.save_folder import may_be_the_same
 from composer_lm.checkpoints.store import Checkpoint
 from composer_lm.distributed.collectives import Ranks
 from composer_lm.recipe.changes import Change
@@ -43,22 +45,38 @@ class Start:
 
 
 def find_start(job: Job, checkpoints: CheckpointManager) -> Start:
-    recipe, saved, ranks = job.recipe, checkpoints.saved, checkpoints.ranks
+    """Choose the start, and then take the run over: a command that is refused must not stop a running one."""
+    recipe, saved = job.recipe, checkpoints.saved
     checkpoints.clear_scratch()
     if saved and not saved.store.is_remote and job.world.nodes > 1:
-        _check_disk_is_shared(job, saved.store, ranks)
-    names = checkpoints.complete()
+        _check_disk_is_shared(job, saved.store, checkpoints.ranks)
+    names, start = checkpoints.complete(), None
+    try:
+        start = _choose_start(job, checkpoints, names)
+    except Damaged:
+        if checkpoints.complete() == names:  # or an older attempt has removed what we were reading
+            raise
+    checkpoints.take_over(recipe.run_name, may_rename=recipe.save_overwrite)
+    if start and checkpoints.complete() == names:
+        return start
+    checkpoints.clear_scratch()
+    checkpoints.retention.damaged.clear()
+    return _choose_start(job, checkpoints, checkpoints.complete())
+
+
+def _choose_start(job: Job, checkpoints: CheckpointManager, names: list[str]) -> Start:
+    recipe = job.recipe
     if names and recipe.autoresume:
         try:
             return _resume(job, checkpoints, names)
         except Damaged as cause:
-            raise InputError(f"{cause}. Restore one, or {_START_OVER}.") from None
+            raise Damaged(f"{cause}. Restore one, or {_START_OVER}.") from None
     if names and not recipe.save_overwrite:
         raise InputError(f"{recipe.save_folder} holds a run. Set autoresume=true to resume it, or {_START_OVER}.")
     if recipe.resume_from:
         raise recipe.place("resume_from").error(f"{recipe.save_folder} holds no run to resume. Remove the key.")
     if not recipe.save_overwrite:
-        ranks.first(partial(_check_nothing_is_lost, job))
+        checkpoints.ranks.first(partial(_check_nothing_is_lost, job))
     return replace(_load_path(job, checkpoints) if recipe.load_path else Start(), discarded=names)
 
 
@@ -80,9 +98,11 @@ def _resume(job: Job, checkpoints: CheckpointManager, names: list[str]) -> Start
     recipe, store, discarded = job.recipe, checkpoints.saved.store, []
     checkpoint = checkpoints.newest_good(names)
     saved, damaged = _saved_recipe(checkpoint), sorted(checkpoints.retention.damaged)
-    if recipe.run_name != saved["run_name"] and recipe.save_folder == saved["save_folder"]:
+    # The first release recorded no owner. Where there is one, it has been compared already.
+    is_renamed = recipe.run_name != saved["run_name"] and not checkpoints.ranks.first(partial(read_owner, store))
+    if is_renamed and may_be_the_same(store, saved["save_folder"]):
         raise InputError(f"{store} belongs to the run '{saved['run_name']}'. Give this one its own save_folder.")
-    if recipe.load_path and recipe.load_path != saved["load_path"]:
+    if recipe.load_path and not _is_same_place(recipe.load_path, saved["load_path"]):
         raise InputError(
             f"load_path is new, but {store} holds a run already. To go back within that run, use resume_from. "
             f"To start anew, {_START_OVER}."
@@ -95,6 +115,10 @@ def _resume(job: Job, checkpoints: CheckpointManager, names: list[str]) -> Start
         discarded = names[names.index(name) + 1 :]
     changed = _compare(job, checkpoint, store / checkpoint.record.name)
     return Start(state=checkpoint, is_own=True, changes=changed, damaged=damaged, discarded=discarded)
+
+
+def _is_same_place(location: str, saved_as: str | None) -> bool:
+    return location == saved_as or (saved_as is not None and Store(location).place == Store(saved_as).place)
 
 
 def _saved_recipe(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -120,7 +144,7 @@ def _load_path(job: Job, checkpoints: CheckpointManager) -> Start:
     if recipe.save_folder and folder.is_in(Store(recipe.save_folder)):
         raise recipe.place("load_path").error("save_overwrite would remove it. Choose another save_folder.")
     try:
-        checkpoint = checkpoints.fetch(folder)
+        checkpoint = checkpoints.fetch(folder, whole=recipe.load_weights_only)
     except Damaged as cause:
         raise recipe.place("load_path").error(f"{folder} is damaged: {cause}. Choose another step.") from None
     job.train.first.check_tokenizer(checkpoint.record.tokenizer, f"that of {folder}")

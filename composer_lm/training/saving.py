@@ -1,21 +1,26 @@
 """When a job saves a checkpoint, and what that holds beside Composer's state."""
 
 import logging
-import shutil
+import math
+import tempfile
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
+import torch
 from composer import Callback, Logger, State
 
 from composer_lm.callbacks.divergence import Diverged
+from composer_lm.checkpoints.attempt import Attempt, Superseded
+from composer_lm.checkpoints.history import PART_BYTES, History
 from composer_lm.checkpoints.manager import CheckpointManager
 from composer_lm.checkpoints.record import Record
-from composer_lm.checkpoints.run_folder import HISTORY, RECIPE, REPORT
+from composer_lm.checkpoints.run_folder import FILES, RECIPE, SUMMARY
 from composer_lm.distributed.wrappers import local
 from composer_lm.loggers.recorder import Recorder
 from composer_lm.models.network import Trainable
 from composer_lm.models.pretrained import ARCHITECTURE
 from composer_lm.recipe.durations import Every
-from composer_lm.report.page import write_report
 from composer_lm.training.job import Job
 from data_tools.common.errors import Failure
 from data_tools.common.storage import Store
@@ -36,13 +41,22 @@ class Checkpointer(Callback):
         self.every = Every(recipe.save_interval, job.clock)
         self.milestones = Every(recipe.save_milestone_interval, job.clock, also=kept_step)
         self.publisher = checkpoints  # the name under which the first release offered `wait` and `check`
+        self.history = History(job.folder.path)
+        self.copied_bytes = 0  # how long the history was when it was last copied to object storage
         checkpoints.on_complete = self._announce
+        if not self.milestones.seconds:
+            checkpoints.retention = replace(checkpoints.retention, is_milestone=self.milestones.is_due)
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self.copied_bytes = self.history.size()
+        if self.job.world.rank == 0:
+            _ = self._unchanging_files  # now, so that the first save does not stall for them
 
     def batch_end(self, state: State, logger: Logger) -> None:
+        self.checkpoints.check()  # before the step is logged, in a run folder that a newer attempt may be using
         self.checkpoints.prune()  # only now, when the newest checkpoint's weights have given a finite loss
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
-        self.checkpoints.check()
         is_due = self.every.is_due(state.timestamp.batch.value)
         if self.every.seconds:
             (is_due,) = self.checkpoints.ranks.any(is_due)  # the ranks' clocks differ
@@ -75,30 +89,52 @@ class Checkpointer(Callback):
         )
 
     def _before_save(self, state: State, record: Record) -> None:
-        if self.checkpoints.ranks.any(not all(local(p).isfinite().all() for p in state.model.parameters()))[0]:
+        if self.checkpoints.ranks.any(not _is_finite(state.model))[0]:
             raise Diverged("Some weights are not finite", record.step)
         if not record.before_eval:
             self.recorder.flush(state)
 
     def _attach(self, folder: Path) -> list[str]:
         """Add the files that make a checkpoint usable on an empty machine."""
-        names = [name for name in (RECIPE, *HISTORY) if (self.job.folder.path / name).exists()]
-        for name in names:
-            shutil.copyfile(self.job.folder.path / name, folder / name)
-        self.job.tokenizer.save_pretrained(folder / "tokenizer")
-        self.network.save_architecture(folder / ARCHITECTURE)
-        below = (file for part in ("tokenizer", ARCHITECTURE) for file in (folder / part).rglob("*") if file.is_file())
-        return [*names, *(file.relative_to(folder).as_posix() for file in below)]
+        for name, content in self._unchanging_files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        return [*self._unchanging_files, *self.history.attach(folder, self.recorder.summary["step"])]
+
+    @cached_property
+    def _unchanging_files(self) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as scratch:
+            self.job.tokenizer.save_pretrained(Path(scratch, "tokenizer"))
+            self.network.save_architecture(Path(scratch, ARCHITECTURE))
+            files = {name: Path(scratch, name).read_bytes() for name in Store(scratch).files()}
+        return {RECIPE: (self.job.folder.path / RECIPE).read_bytes(), **files, **self.job.code}
 
     def _announce(self, record: Record) -> None:
-        job, store = self.job, Store(self.job.recipe.save_folder or "").patient()
-        self.recorder.saved(record, store / record.name)
-        if store.is_remote and job.world.rank == 0:
-            write_report([job.folder.path], job.folder.path / REPORT)
-            copy_run_folder(job)
+        job, attempt = self.job, self.checkpoints.attempt
+        if job.world.rank == 0:
+            attempt.check()
+        self.recorder.saved(record, attempt.store / record.name)
+        if attempt.store.is_remote and job.world.rank == 0:
+            if with_history := self.is_history_due():
+                self.recorder.write_report()
+            copy_run_folder(job, attempt=attempt, with_history=with_history)
+
+    def is_history_due(self) -> bool:
+        """A long history is copied each time that it passes a power of 1.25, so that the cost of a save stays level."""
+        earlier, self.copied_bytes = self.copied_bytes, self.history.size()
+        marks = {math.floor(math.log(max(size, 1), 1.25)) for size in (earlier, self.copied_bytes)}
+        return self.copied_bytes <= PART_BYTES or len(marks) > 1
 
 
-def copy_run_folder(job: Job, is_last: bool = False) -> None:
+@torch.no_grad()
+def _is_finite(model: torch.nn.Module) -> bool:
+    """By each weight's extremes, which take one pass and no copy."""
+    weights = (local(parameter) for parameter in model.parameters() if parameter.requires_grad)
+    extremes = [extreme.float() for weight in weights if weight.numel() for extreme in weight.aminmax()]
+    return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+
+def copy_run_folder(job: Job, is_last: bool = False, attempt: Attempt | None = None, with_history: bool = True) -> None:
     """Put the run's files beside its checkpoints in object storage, so that they outlive the machine.
 
     Only a finished run's copy is worth waiting out an outage for: any other is made again.
@@ -107,8 +143,8 @@ def copy_run_folder(job: Job, is_last: bool = False) -> None:
     if not store.is_remote or job.world.rank:
         return
     try:
-        job.folder.copy_to(store.patient() if is_last else store)
+        job.folder.copy_to(store.patient() if is_last else store, attempt, FILES if with_history else (RECIPE, SUMMARY))
     except Failure as failure:
-        if is_last:
+        if is_last or isinstance(failure, Superseded):
             raise
         log.warning(f"The metrics and the summary in {store} are behind those in {job.folder.path}. {failure}")

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from composer_lm.checkpoints.save_folder import check_save_folder
 from composer_lm.checkpoints.store import CheckpointStore
 from composer_lm.distributed.platforms import sagemaker
 from composer_lm.distributed.world import join_world, keep_freed_memory
@@ -49,9 +50,11 @@ def _on_sagemaker(path: str | Path, overrides: list[str]) -> list[str]:
 
 def _fit(job: Job, started: float) -> dict[str, Any]:
     wall_time = job.recipe.max_wall_time
+    if job.world.rank == 0:
+        job.folder.check(job.code)
     with job.folder.lock() if job.world.rank == 0 else nullcontext():
         if job.recipe.save_folder and job.world.rank == 0:
-            Store(job.recipe.save_folder).check_writable()
+            check_save_folder(Store(job.recipe.save_folder), job.folder, job.recipe.run_name, job.recipe.save_overwrite)
         if job.world.rank == 0:
             _check_export_folder(job.recipe)
         keep_freed_memory()

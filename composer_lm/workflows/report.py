@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from composer_lm.checkpoints.run_folder import METRICS, REPORT, SUMMARY
-from composer_lm.report.page import write_report
+from composer_lm.checkpoints.run_folder import FILES, METRICS, REPORT, SUMMARY, RunFolder
+from composer_lm.report.page import document, write_report
 from data_tools.common.errors import InputError
-from data_tools.common.storage import is_url
+from data_tools.common.ownership import not_ours
+from data_tools.common.storage import Store, is_url
 
 
 def report(runs: Sequence[str], out: str | None = None) -> Path:
@@ -23,6 +24,16 @@ def report(runs: Sequence[str], out: str | None = None) -> Path:
     file = Path(out).expanduser() if out else (folders[0] if len(folders) == 1 else Path()) / REPORT
     if file.is_dir():
         raise InputError(f"{file} is a folder. Name a file, as in --out {file / REPORT}.")
+    if file.name == REPORT and _is_run(file.parent):
+        RunFolder(file.parent).own_files.claim([REPORT], "name another file with --out.")
+    elif (
+        not out
+        and file.exists()
+        and not file.read_bytes().startswith(document("", "").partition("<title>")[0].encode())
+    ):
+        raise not_ours(Store(str(file)), "name another file with --out.")
+    elif file.name in FILES and _is_run(file.parent):
+        raise InputError(f"{file} is one of the run's own files. Name another with --out.")
     write_report(folders, file)
     return file
 

@@ -51,7 +51,7 @@ def be_the_only_real_rank():
     join = dist.init_process_group
 
     def without_a_group(self, world, timeout):
-        self.world, self._group = world, None
+        self.world, self.group = world, None
 
     size = int(os.environ["WORLD_SIZE"])
     dist.init_process_group = lambda backend, **_: join(backend, store=dist.HashStore(), rank=0, world_size=size)
