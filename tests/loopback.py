@@ -8,6 +8,13 @@ import sys
 import time
 from contextlib import contextmanager
 
+AZURE_ACCOUNT, AZURE_KEY = "account", "dGVzdGluZy1rZXk="
+
+
+def azure_connection(endpoint):
+    return f"AccountName={AZURE_ACCOUNT};AccountKey={AZURE_KEY};BlobEndpoint={endpoint}/{AZURE_ACCOUNT}"
+
+
 ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ACCESS_KEY_ID": "testing-key",
@@ -15,6 +22,15 @@ ENVIRONMENT = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "S3_ENDPOINT_URL": "http://127.0.0.1:9",  # until a server is started
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    # Without these, the other providers' libraries would ask a metadata address for credentials.
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    "NO_GCE_CHECK": "true",
+    "GCE_METADATA_HOST": "127.0.0.1:9",
+    "GCE_METADATA_IP": "127.0.0.1:9",
+    "AZURE_STORAGE_CONNECTION_STRING": azure_connection("http://127.0.0.1:9"),
+    "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
+    "OCIFS_IAM_TYPE": "api_key",
+    "OCI_ENDPOINT_URL": "http://127.0.0.1:9",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",

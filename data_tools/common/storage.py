@@ -1,38 +1,42 @@
 """A folder on disk or in object storage, behind one interface.
 
-Every write is atomic, a missing file is `FileNotFoundError` and nothing else is, and outages are retried.
+Every write is atomic, a missing file is `FileNotFoundError` and nothing else is, and each request is retried.
 """
 
 import errno
+import io
 import logging
 import os
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from random import SystemRandom
+from typing import BinaryIO, TypeVar
 
 import tenacity
 
-from data_tools.common.errors import Failure, InputError, import_extra
+from data_tools.common import disk
+from data_tools.common.buckets import clients, transfers
+from data_tools.common.buckets.address import Address
+from data_tools.common.buckets.bucket import Bucket, Denied, Expired, NoBucket, Outage, RequestError
+from data_tools.common.disk import replacing, sync
+from data_tools.common.errors import Failure, InputError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# URL scheme -> its fsspec protocol, the package that implements it, and our extra that installs that.
-_BACKENDS = {
-    "s3": ("s3", "s3fs", ""),
-    "gs": ("gcs", "gcsfs", "gcs"),
-    "azure": ("abfs", "adlfs", "azure"),
-    "oci": ("oci", "ocifs", "oci"),
-}
-# Seconds to keep retrying: briefly while a user waits for a command to start, long once work is at stake.
+# Seconds to keep retrying a request: briefly while a user waits for a command to start, long once work is at stake.
 BRIEF = 10.0
 PATIENT = 900.0
+# Seconds that a connection may stay silent: the patience, but within these bounds.
+TIMEOUTS = (10.0, 60.0)
+_FEWEST_TRIES = 3
 
 
 class StorageError(Failure):
@@ -43,24 +47,6 @@ def is_url(location: str | Path) -> bool:
     return "://" in str(location)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` in one step, so that no reader ever sees half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        yield scratch
-        os.replace(scratch, path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def sync(path: Path) -> None:
-    """Wait until the file is on the disk itself, so that it outlives a power cut."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-
-
 @dataclass(frozen=True)
 class Store:
     """A local path or a URL. `store / "a"` is the folder or file below it; names use forward slashes."""
@@ -69,17 +55,8 @@ class Store:
     patience: float = BRIEF
 
     def __post_init__(self) -> None:
-        if not self.is_remote:
-            return
-        parts = urlsplit(self.url)
-        if parts.scheme not in _BACKENDS:
-            schemes = ", ".join(f"{scheme}://" for scheme in _BACKENDS)
-            raise InputError(f"{parts.scheme}:// is not a kind of storage we can use. Give a folder, or {schemes}.")
-        if ":" in parts.netloc or parts.query:
-            raise InputError(
-                f"A {parts.scheme}:// URL holds a password, port or query. Write {parts.scheme}://BUCKET/PREFIX, "
-                "and give credentials and the endpoint (S3_ENDPOINT_URL) in the environment."
-            )
+        if self.is_remote:
+            Address.parse(self.url)
 
     def __str__(self) -> str:
         return self.url
@@ -99,7 +76,12 @@ class Store:
     @property
     def place(self) -> str:
         """One spelling for all those that name this location."""
-        return self.url.rstrip("/") if self.is_remote else str(self.path.resolve())
+        if not self.is_remote:
+            return str(self.path.resolve())
+        try:
+            return self._address.place
+        except InputError:  # a subclass with URLs of its own
+            return self.url.rstrip("/")
 
     def is_in(self, folder: "Store") -> bool:
         if self.is_remote or folder.is_remote:
@@ -112,7 +94,9 @@ class Store:
 
     def read(self) -> bytes:
         if self.is_remote:
-            return self._request("read", lambda fs, key: fs.cat_file(key))
+            with io.BytesIO() as file:
+                self._get(file)
+                return file.getvalue()
         try:
             return self.path.read_bytes()
         except (NotADirectoryError, IsADirectoryError):
@@ -120,7 +104,7 @@ class Store:
 
     def write(self, data: bytes) -> None:
         if self.is_remote:
-            self._put(lambda fs, key: fs.pipe_file(key, data))
+            self._put(io.BytesIO(data))
             return
         with replacing(self.path) as scratch:
             scratch.write_bytes(data)
@@ -129,14 +113,16 @@ class Store:
     def download(self, path: Path) -> None:
         with replacing(path) as scratch:
             if self.is_remote:
-                self._request("read", lambda fs, key: fs.get_file(key, str(scratch)))
+                with scratch.open("wb") as file:
+                    self._get(file)
             else:
                 shutil.copyfile(self.path, scratch)
 
     def upload(self, path: Path) -> None:
         """Make this file a durable copy of `path`, which it may already be."""
         if self.is_remote:
-            self._put(lambda fs, key: fs.put_file(str(path), key))
+            with path.open("rb") as file:
+                self._put(file)
         elif self.path.resolve() == path.resolve():
             sync(path)
         else:
@@ -146,73 +132,50 @@ class Store:
 
     def version(self) -> str | None:
         """A tag that changes when the file is replaced, or None if there is no such file."""
-        try:
-            if self.is_remote:
-                return self._request("read", lambda fs, key: fs.info(key).get("ETag"))
-            status = self.path.stat()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        return f"{status.st_ino}-{status.st_mtime_ns}"
+        if not self.is_remote:
+            return disk.version_of(self.path)
+        with self._requests("read") as request:
+            return transfers.version_of(request, self._address.key)
 
     def write_if(self, data: bytes, version: str | None) -> bool:
         """Write only if the file still has this `version`, and say whether it was written.
 
-        False can also mean that a first try arrived and only its answer was lost.
+        False can also mean that a first try arrived, its answer was lost, and another writer has replaced it since.
         """
-        if not self.is_remote:
-            if is_unchanged := self.version() == version:
-                self.write(data)
-            return is_unchanged
-
-        def put(fs: Any, key: str) -> bool:
-            bucket, name, _ = fs.split_path(key)
-            condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
-            try:
-                fs.call_s3("put_object", Bucket=bucket, Key=name, Body=data, **condition)
-            except OSError as error:
-                if "PreconditionFailed" in repr(error.__cause__):
-                    return False
-                raise
-            return True
-
-        return self._request("write", put)
+        if self.is_remote:
+            return self._put(io.BytesIO(data), is_conditional=True, version=version)
+        return disk.write_if(self.path, version, lambda scratch: scratch.write_bytes(data))
 
     def upload_if(self, path: Path, version: str | None) -> bool:
         """As `write_if`, with the content of a file."""
-        return self.write_if(path.read_bytes(), version)
+        if self.is_remote:
+            with path.open("rb") as file:
+                return self._put(file, is_conditional=True, version=version)
+        return disk.write_if(self.path, version, partial(shutil.copyfile, path))
 
     def files(self) -> dict[str, int]:
         """The size of every file below this folder, by relative name, in order. Empty if there is no such folder."""
-        if not self.is_remote:
-            found = {}
+        found: dict[str, int] = {}
+        if self.is_remote:
+            self._at_each_key("list", lambda request, key: found.update(transfers.listing(request, key)))
+        else:
             for folder, _, names in os.walk(self.path, onerror=_raise_unless_absent):
                 for path in (Path(folder, name) for name in names):
                     with suppress(FileNotFoundError):  # removed since the listing
                         found[path.relative_to(self.path).as_posix()] = path.stat().st_size
-            return dict(sorted(found.items()))
-
-        def below(fs: Any, key: str) -> dict[str, int]:
-            listing = sorted(fs.find(key, detail=True).items())
-            return {name[len(key) + 1 :]: info["size"] for name, info in listing if name.startswith(f"{key}/")}
-
-        try:
-            return self._request("list", below)
-        except FileNotFoundError:
-            return {}
+        return dict(sorted(found.items()))
 
     def remove(self) -> None:
         """Delete this file, if it is there."""
-        with suppress(FileNotFoundError):
-            if self.is_remote:
-                self._request("delete", lambda fs, key: fs.rm_file(key))
-            else:
-                self.path.unlink()
+        if self.is_remote:
+            self._at_each_key("delete", lambda request, key: request(lambda bucket: bucket.delete(key)))
+        else:
+            self.path.unlink(missing_ok=True)
 
     def remove_folder(self) -> None:
         """Delete this folder and all that is in it, if it is there."""
         if self.is_remote:
-            for name in self.files():
-                (self / name).remove()
+            transfers.in_parallel(lambda name, _: (self / name).remove(), list(self.files()), transfers.PARTS_AT_ONCE)
         elif self.path.exists():
             shutil.rmtree(self.path)
 
@@ -225,73 +188,93 @@ class Store:
         except OSError as error:
             raise InputError(f"Cannot write to {self}: {error.strerror}. Choose another place.") from None
 
-    def _put(self, action: Callable[[Any, str], None]) -> None:
+    @property
+    def _address(self) -> Address:
+        return Address.parse(self.url)
+
+    def _get(self, file: BinaryIO) -> None:
+        address = self._address
+        with self._requests("read") as request:
+            with suppress(FileNotFoundError):
+                if address.key:
+                    return transfers.download(request, address.key, file)
+            if address.path != address.key:
+                with _as_written():
+                    return transfers.download(request, address.path, file)
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.url)
+
+    def _put(self, file: BinaryIO, is_conditional: bool = False, version: str | None = None) -> bool:
         try:
-            self._request("write", action)
-        except FileNotFoundError as error:
+            with self._requests("write") as request:
+                return transfers.upload(request, self._address, file, is_conditional, version)
+        except NoBucket as error:
             raise InputError(f"Cannot write {self}: {error}. Create the bucket, or correct its name.") from None
 
-    def _request(self, verb: str, action: Callable[[Any, str], T]) -> T:
+    def _at_each_key(self, verb: str, action: Callable[[transfers.Request, str], None]) -> None:
+        address = self._address
+        with self._requests(verb) as request:
+            if address.path != address.key:
+                with _as_written():
+                    action(request, address.path)
+            with suppress(FileNotFoundError):
+                action(request, address.key)
+
+    @contextmanager
+    def _requests(self, verb: str) -> Iterator[transfers.Request]:
+        """Yield a way to make requests, and put their errors in the user's terms."""
+        try:
+            yield partial(self._request, verb)
+        except Denied as error:
+            raise InputError(
+                f"Cannot {verb} {self}: access is denied ({error}). Check the credentials in the environment."
+            ) from None
+        except RequestError as error:
+            raise StorageError(
+                f"Cannot {verb} {self}: {error}. Check the store and the network, then run the same command again."
+            ) from None
+
+    def _request(self, verb: str, action: Callable[[Bucket], T], abandoned: threading.Event | None = None) -> T:
+        errors: list[object] = []
+        times: list[float] = []
+
+        def is_over(attempt: tenacity.RetryCallState) -> bool:
+            errors.append(attempt.outcome and attempt.outcome.exception())
+            times.append(time.monotonic())  # counted from the first failure, as a large part takes long itself
+            denials = [error for error in errors if isinstance(error, Denied)]
+            # One denial reloads the credentials. A second is final, unless new ones may yet be written.
+            if len(denials) > 1 and not any(isinstance(denial, Expired) for denial in denials):
+                return True
+            if abandoned and abandoned.is_set():
+                return True
+            return len(errors) >= _FEWEST_TRIES and times[-1] - times[0] >= self.patience
+
         def warn(attempt: tenacity.RetryCallState) -> None:
-            if attempt.attempt_number == 2 and attempt.outcome:
-                cause = attempt.outcome.exception()
-                log.warning(f"Cannot {verb} {self} ({cause}). Trying again for up to {self.patience:.0f} s.")
+            if len(errors) == 2:
+                log.warning(f"Cannot {verb} {self} ({errors[-1]}). Trying again for up to {self.patience:.0f} s.")
 
-        failures: list[float] = []
-
-        def is_out_of_time(attempt: tenacity.RetryCallState) -> bool:
-            failures.append(time.monotonic())  # counted from the first failure, as a large transfer takes long itself
-            return failures[-1] - failures[0] >= self.patience
+        def pause(attempt: tenacity.RetryCallState) -> float:
+            # Ranks that were throttled together must not return together. Training's random numbers are left alone.
+            return min(2 ** min(attempt.attempt_number, 8) / 8, 15) * SystemRandom().uniform(0.75, 1)
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_transient),
-            wait=tenacity.wait_exponential(multiplier=0.25, max=15),
-            stop=is_out_of_time,
+            retry=tenacity.retry_if_exception_type((Outage, Denied)),
+            wait=pause,
+            stop=is_over,
             before_sleep=warn,
             reraise=True,
         )
-        try:
-            return retrying(lambda: action(*self._filesystem()))
-        except Exception as error:
-            if _is_passed_through(error):
-                raise
-            if _is_denial(error):
-                raise InputError(
-                    f"Cannot {verb} {self}: access is denied ({error}). Check the credentials in the environment."
-                ) from None
-            raise StorageError(
-                f"Cannot {verb} {self}: {error}. Check the store and the network, then run the same command again."
-            ) from error
-
-    def _filesystem(self) -> tuple[Any, str]:
-        import fsspec
-
-        scheme, _, key = self.url.partition("://")
-        protocol, package, extra = _BACKENDS[scheme]
-        options: dict[str, Any] = {"use_listings_cache": False}
-        if scheme == "s3":
-            # Streaming and Composer read S3_ENDPOINT_URL; without it, botocore reads AWS_ENDPOINT_URL itself.
-            options["endpoint_url"] = os.environ.get("S3_ENDPOINT_URL") or None
-            options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
-        else:
-            import_extra(package, extra, f"{scheme}://")
-        filesystem = fsspec.filesystem(protocol, **options)  # cached by fsspec, for each process
-        filesystem.retries = 1  # retries are ours alone, so that `patience` holds
-        return filesystem, key.rstrip("/")
+        return retrying(clients.ask, self._address, min(max(self.patience, TIMEOUTS[0]), TIMEOUTS[1]), action)
 
 
-def _is_denial(error: BaseException) -> bool:
-    return isinstance(error, PermissionError) or "Credentials" in type(error).__name__
-
-
-def _is_passed_through(error: BaseException) -> bool:
-    """Whether the error is no fault of the store, so that it is neither retried nor reworded."""
-    is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return is_disk_full or isinstance(error, FileNotFoundError | Failure)
-
-
-def _is_transient(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not _is_passed_through(error) and not _is_denial(error)
+@contextmanager
+def _as_written() -> Iterator[None]:
+    """For a look at a key with its doubled slashes or dots, which some stores hold and others refuse outright."""
+    try:
+        yield
+    except (Outage, Denied):
+        raise
+    except (FileNotFoundError, RequestError):
+        pass
 
 
 def _raise_unless_absent(error: OSError) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from tests.gpu.check import ROOT, WHEELS
 
 # These are large, and the checks use neither trackers nor object stores, and convert only a few kilobytes.
-LEFT_OUT = ["wandb", "gigatoken", "s3fs", "boto3", "oci", "google-cloud-storage"]
+LEFT_OUT = ["wandb", "gigatoken", "botocore", "boto3", "oci", "google-cloud-storage"]
 LEFT_OUT += ["azure-identity", "azure-storage-blob", "azure-storage-file-datalake"]
 FOR_THE_CHECKS = ["pytest", "hypothesis", "peft", "fsspec"]
 _PLATFORMS = [*(f"manylinux_2_{glibc}_x86_64" for glibc in range(5, 29)), "manylinux2014_x86_64", "manylinux1_x86_64"]
