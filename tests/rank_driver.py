@@ -6,18 +6,21 @@ Importing Composer costs more than a tiny run. So the ranks are forked after tha
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
 
+from composer_lm.distributed.signals import Preempted
 from composer_lm.workflows.fit import fit
 
 
 def train():
     process, left = psutil.Process(), []
     for overrides in json.loads(Path("runs.json").read_text()):
-        fit(sys.argv[1], overrides)
+        with suppress(Preempted):  # the next run may resume it
+            fit(sys.argv[1], overrides)
         left.append({"threads": process.num_threads(), "sockets": len(process.net_connections())})
     Path(f"left-by-rank-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(left))
     os._exit(0)

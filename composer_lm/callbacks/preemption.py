@@ -29,6 +29,7 @@ class Preemption(Callback):
         self.request = StopRequest()
         self.deadline = deadline
         self.ranks = ranks
+        self.flush_log: Callable[[State], None] = lambda state: None  # Composer calls the loggers only after us
         self._step_start: _StepStart | None = None  # while the step can be abandoned
         self._passes_begun = 0
 
@@ -53,6 +54,7 @@ class Preemption(Callback):
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         if state.timestamp < state.max_duration:
             self.leave_if_asked(during_eval=False)
+            self.flush_log(state)
             self._note_step_start(state)
 
     def eval_batch_end(self, state: State, logger: Logger) -> None:

@@ -108,7 +108,8 @@ class CheckpointManager:
         is_stored = not self.ranks.any(frozen != self._frozen)[0]
         snapshots = {"": Snapshot.of_state(state, without=frozen)}
         if frozen and not is_stored:
-            snapshots[f"{new_shared_folder(record.step)}/frozen/"] = Snapshot.of_weights(state, frozen)
+            shared = self.ranks.first(partial(new_shared_folder, record.step))
+            snapshots[f"{shared}/frozen/"] = Snapshot.of_weights(state, frozen)
         names = []
         if self.ranks.world.rank == 0:
             folder.mkdir(parents=True, exist_ok=True)

@@ -83,6 +83,7 @@ def build_trainer(
     components = build_components(job, device)
     _warn_of_the_device(job, device, precision)
     recorder = _recorder(job, components)
+    preemption.flush_log = recorder.flush
 
     teacher = load_teacher(job, precision)
     task, fill = build_task(job, start, ranks, device, precision, teacher, recorder.notes)

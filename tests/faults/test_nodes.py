@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from signal import SIGKILL, SIGUSR1
@@ -83,7 +84,7 @@ def test_sagemaker_hosts_shard_the_model_and_the_first_exports_it(undisturbed):
     assert not (undisturbed.parents[1] / "node1/ml/model").exists()
 
 
-def test_two_launchers_lose_a_node_and_go_on_from_empty_machines(corpus, undisturbed, tmp_path, s3):
+def test_two_launchers_lose_a_node_and_go_on_from_empty_machines(corpus, undisturbed, tmp_path, s3, proxy):
     places = [f"save_folder={s3}", f"export_folder={s3}/model"]
     overrides = [f"--{setting}" for setting in runs.tiny(corpus, "run", *SETTINGS, *TRIPWIRE, *places)]
     with two_nodes(composer, overrides, tmp_path, TRIPWIRE="after_forward 8", TRIPWIRE_STICKS="1") as (first, second):
@@ -97,8 +98,11 @@ def test_two_launchers_lose_a_node_and_go_on_from_empty_machines(corpus, undistu
     for node in ("node0", "node1"):
         assert list((tmp_path / node / "data").rglob("*.mds"))
         shutil.rmtree(tmp_path / node)
+    fetched = Counter()
+    proxy.rule = lambda method, path: fetched.update([path.rpartition("ba5/")[2]] * (method == "GET"))
     with two_nodes(torchrun, overrides, tmp_path) as nodes:
         assert [node.wait() for node in nodes] == [0, 0], [node.output for node in nodes]
+    assert [fetched[f"__{part}_0.distcp"] for part in ("0", "1", "0_whole")] == [1, 1, 2]
     runs.assert_same_run(tmp_path / "node0/run", undisturbed)
     summary = json.loads(Store(f"{s3}/summary.json").read())
     assert (summary["status"], summary["resumed_from"]) == ("finished", [5])

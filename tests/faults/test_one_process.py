@@ -22,7 +22,7 @@ def test_three_kills_leave_two_checkpoints_and_the_run_ends_bit_identical(shards
     run = Victim(1, shards, tmp_path)
     run.kill(0, "after_backward", 6)
     run.kill(GROUP, "mid_save", 15)
-    assert run.shelf.folders() == {"ba5": True, "ba10": True, "ba15": False}
+    assert run.shelf.folders() == {"ba5": True, "ba10": True}
     run.kill(0, "eval_batch_start", 20)
     assert run.shelf.folders() == {"ba10": True, "ba15": True}
     run.finish(like=undisturbed, resumed_from=[5, 10, 15])

@@ -33,7 +33,7 @@ def test_fsdp_ends_bit_identical_after_sigterm_to_a_rank_and_a_killed_launcher(s
     run = Victim(2, shards, tmp_path)
     run.preempt(SIGTERM, 1, "after_forward", 7, saves="ba8")
     run.kill(LAUNCHER, "mid_save", 15)
-    assert run.shelf.folders() == {"ba8": True, "ba10": True, "ba15": False}
+    assert run.shelf.folders() == {"ba8": True, "ba10": True}
     run.press_ctrl_c_twice("after_forward", 17)
     run.finish(like=undisturbed / "fsdp", resumed_from=[8, 10, 15])
 

@@ -80,6 +80,7 @@ class Victim:
         summary = runs.summary(self.run_dir)
         assert (summary["status"], summary["resumed_from"]) == ("finished", resumed_from)
         assert list(self.shelf.folders()) == ["ba20", "ba25"]
+        assert not list(self.run_dir.glob("checkpoints/.attempt*"))
 
     def _launch(self, **environment):
         self.folder.mkdir(exist_ok=True)

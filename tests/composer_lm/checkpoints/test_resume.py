@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -13,9 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from composer import Callback
 
-from composer_lm import registry
 from composer_lm.callbacks.divergence import Diverged
 from composer_lm.checkpoints.record import measure
 from composer_lm.checkpoints.store import CheckpointStore
@@ -25,45 +22,7 @@ from composer_lm.models.loading.trained import load_model
 from data_tools.common.errors import Failure, InputError
 from data_tools.common.storage import Store
 from tests import loopback, runs
-
-RUN = ["model.dropout=0.1", "max_duration=20ba", "callbacks.meddler={}"]
-PLANS = {}  # (event, step) -> what to do there, once
-
-
-@registry.callbacks.register("meddler")
-class Meddler(Callback):
-    def run_event(self, event, state, logger):
-        PLANS.pop((event.value, state.timestamp.batch.value), lambda state: None)(state)
-
-
-class Crash(Exception):
-    pass
-
-
-def crash(state):
-    next(c for c in state.callbacks if hasattr(c, "checkpoints")).checkpoints.wait()
-    raise Crash
-
-
-def preempt(state):
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def interrupted(shards, event, step, action, *overrides, run_dir="run"):
-    PLANS[event, step] = action
-    with pytest.raises((Crash, Preempted)):
-        runs.train(shards, run_dir, *RUN, *overrides)
-
-
-def names(folder="run/checkpoints"):
-    return list(CheckpointStore(Store(folder)).folders())
-
-
-@pytest.fixture(scope="module")
-def undisturbed(shards, tmp_path_factory):
-    run_dir = tmp_path_factory.mktemp("undisturbed")
-    runs.train(shards, run_dir, *RUN)
-    return run_dir
+from tests.composer_lm.checkpoints.meddling import PLANS, RUN, crash, interrupted, names, preempt
 
 
 @pytest.mark.parametrize(
