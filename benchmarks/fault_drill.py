@@ -3,93 +3,82 @@
     python -m benchmarks.fault_drill --faults 100 --seed 0 [--ranks N]
 
 The seed fixes the faults and their order. Where each one lands also depends on the machine's timing. When a run ends
-with faults to spare, another begins; on several ranks they take turns at sharded checkpoints, DDP and full ones.
+with faults to spare, another begins. Two runs of three save to S3, which throttles 3% of all requests, and the third
+to a shared disk. On several ranks they take turns at sharded checkpoints, DDP and full ones.
 """
 
 import argparse
-import itertools
 import os
 import random
 import re
 import shutil
 import signal
-import statistics
 import sys
 import tempfile
 import time
 import warnings
-from collections import Counter, deque
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1, Signals
+from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals
 
+from benchmarks.faults import IN_EXPORT, IN_SAVE, OUTAGE, RETURNING, THROTTLING, Fault, Tally
 from composer_lm.checkpoints.store import CheckpointStore, step_of
 from data_tools.common.storage import Store
 from tests import loopback, runs
-from tests.processes import GROUP, LAUNCHER, Hang, Launch
-from tests.proxy import CUT, Proxy, s3_proxy
+from tests.processes import GROUP, Hang, Launch
+from tests.proxy import Proxy, s3_proxy
 
 SHARDS = "s3://bucket/shards"
 SETTINGS = [
     "model.dropout=0.1",
     "train_loader.num_workers=2",
     "eval_loader.num_workers=1",
+    "device_train_microbatch_size=2",  # so that steps are abandoned
+    "algorithms.embeddings_first.duration=0.5dur",  # so that there are frozen weights
+    "callbacks.optimizer_monitor.batch_log_interval=1",  # so that the history is long
     "save_interval=4ba",
     "eval_interval=6ba",
     "console_log_interval=1ba",
 ]
 STRATEGIES = ["fsdp_config.state_dict_type=sharded", "fsdp_config=null", "fsdp_config.state_dict_type=full"]
-SECONDS_TO_STOP = 60
+USERS_FILES = ("checkpoints/job.log", "checkpoints/ba4/notes.txt", "model/job.log")
+SECONDS_TO_STOP = 90
 
 
 @dataclass(frozen=True)
-class Fault:
-    signal: Signals | None  # None is an outage of the store
-    target: str | int  # whom the signal goes to, or how the store fails
-    steps: int | None  # how many steps are let pass first; None strikes during start-up
-    chance: float  # picks the moment within a step or the start-up, and an outage's length
-    wipes: bool  # the next start is on an empty machine
+class Run:
+    """One run: what outlives its machines is in `store`."""
 
-    @classmethod
-    def draw(cls, dice: random.Random, ranks: int) -> "Fault":
-        (number,) = dice.choices([SIGKILL, SIGTERM, SIGINT, SIGUSR1, None], weights=[7, 6, 3, 2, 2])
-        if number is None:
-            return cls(None, dice.choice([500, 503, CUT]), dice.randrange(20), dice.random(), wipes=False)
-        rank = dice.randrange(ranks)
-        target = rank if number == SIGUSR1 else dice.choice([rank, GROUP, *([LAUNCHER] if ranks > 1 else [])])
-        steps = None if dice.random() < 0.1 else dice.randrange(20)
-        return cls(number, target, steps, dice.random(), wipes=dice.random() < 0.25)
+    store: Store
+    machine: Path
+    ranks: int
+    settings: list[str]
 
     @property
-    def kind(self) -> str:
-        if self.signal is None:
-            return f"store outage ({self.target})"
-        return f"{self.signal.name} to {'a rank' if isinstance(self.target, int) else f'the {self.target}'}"
+    def checkpoints(self) -> CheckpointStore:
+        return CheckpointStore(self.store / "checkpoints")
 
+    def launch(self, machine: Path | None = None) -> Launch:
+        (machine := machine or self.machine).mkdir(exist_ok=True)
+        places = [f"save_folder={self.checkpoints.store}", f"export_folder={self.store / 'model'}"]
+        overrides = runs.tiny(SHARDS, "run", *self.settings, *places)
+        if self.ranks == 1:
+            return Launch.forked(overrides, machine)
+        return Launch(self.ranks, overrides, machine, [sys.executable, runs.TRAIN, runs.GPT, f"--ranks={self.ranks}"])
 
-@dataclass
-class Tally:
-    faults: list[Fault] = field(default_factory=list)
-    runs: int = 0
-    problems: Counter[str] = field(default_factory=Counter)
-    seconds_to_exit: list[float] = field(default_factory=list)
+    def saved_step(self) -> int:
+        return max(map(step_of, self.checkpoints.complete()), default=0)
 
-    def problem(self, kind: str, evidence: object) -> None:
-        self.problems[kind] += 1
-        print(f"Counted among the {kind}: {evidence}", file=sys.stderr)
-
-    def show(self) -> None:
-        lines = dict(sorted(Counter(fault.kind for fault in self.faults).items()))
-        lines["faults in all"] = len(self.faults)
-        lines["  during start-up"] = sum(fault.steps is None for fault in self.faults)
-        lines["  with the working folder wiped"] = sum(fault.wipes for fault in self.faults)
-        lines["runs compared"] = self.runs
-        lines |= {kind: self.problems[kind] for kind in ("divergences", "hangs", "wrong exits", "lost checkpoints")}
-        for label, count in lines.items():
-            print(f"{label:<34}{count:>4}")
-        if seconds := self.seconds_to_exit:
-            median, worst = statistics.median(seconds), max(seconds)
-            print(f"SIGTERM to exit, of {len(seconds)} while training: median {median:.2f} s, worst {worst:.2f} s")
+    def finished_files(self) -> dict[str, str | None]:
+        """The version of each file that an older attempt must not touch."""
+        store, names = self.checkpoints.store, ["summary.json", "metrics.jsonl"]
+        for name in self.checkpoints.complete():
+            record = self.checkpoints.record(name)
+            names += [f"{name}/{file}" for file in (*record.files, "record.json")]
+            names += [f"shared/{file}" for file in record.shared]
+        return {name: (store / name).version() for name in names}
 
 
 @dataclass
@@ -101,106 +90,177 @@ class Drill:
     pending: deque[Fault]
     tally: Tally = field(default_factory=Tally)
     seconds_to_start: float = 0.0
+    seconds_to_export: float = 0.0
 
     def run(self) -> None:
-        strategies = itertools.cycle(enumerate(STRATEGIES if self.ranks > 1 else STRATEGIES[-1:]))
         while self.pending:
-            number, strategy = next(strategies)
-            reference, name = f"undisturbed-{number}", f"disturbed-{self.tally.runs}"
-            if not (self.folder / reference).exists():
-                self._train_undisturbed(reference, strategy)
-            self._train_disturbed(name, strategy)
+            turn = self.tally.runs % 3
+            strategy = (self.tally.runs // 3 + turn) % 3 if self.ranks > 1 else 2
+            reference = self._run(f"undisturbed-{strategy}", strategy, is_on_disk=True)
+            if not reference.machine.exists():
+                self._train_undisturbed(reference)
+            run = self._run(f"disturbed-{self.tally.runs}", strategy, is_on_disk=turn == 2)
+            for name in USERS_FILES:
+                (run.store / name).write(name.encode())
+            self.proxy.throttle(0.03, seed=self.tally.runs)
+            self._train_disturbed(run)
             self.tally.runs += 1
-            try:
-                runs.assert_same_run(self.folder / name / "run", self.folder / reference / "run")
-            except AssertionError as difference:
-                self.tally.problem("divergences", f"{name} {difference}")
+            self._compare(run, reference)
 
-    def _launch(self, name: str, strategy: str) -> Launch:
-        (self.folder / name).mkdir(exist_ok=True)
-        own = [strategy, f"max_duration={self.steps}ba", f"save_folder=s3://bucket/{name}"]
-        return Launch(self.ranks, runs.tiny(SHARDS, "run", *SETTINGS, *own), self.folder / name)
+    def _run(self, name: str, strategy: int, is_on_disk: bool) -> Run:
+        store = Store(str(self.folder / "disk" / name) if is_on_disk else f"s3://bucket/{name}")
+        return Run(
+            store, self.folder / name, self.ranks, [*SETTINGS, STRATEGIES[strategy], f"max_duration={self.steps}ba"]
+        )
 
-    def _train_undisturbed(self, name: str, strategy: str) -> None:
-        started = time.monotonic()
-        with self._launch(name, strategy) as launch:
+    def _train_undisturbed(self, run: Run) -> None:
+        with run.launch() as launch:
+            started = time.monotonic()
             launch.wait_for(lambda: _steps_done(launch) >= 0)
             self.seconds_to_start = time.monotonic() - started
+            _follow(launch, until="Finished at")
+            started = time.monotonic()
+            _follow(launch, until="Exported")
+            self.seconds_to_export = time.monotonic() - started
             if _finish(launch):
                 sys.exit(f"The undisturbed run failed:\n{launch.output[-3000:]}")
 
-    def _train_disturbed(self, name: str, strategy: str) -> None:
-        shelf, failures_in_a_row = CheckpointStore(Store(f"s3://bucket/{name}")), 0
+    def _compare(self, run: Run, reference: Run) -> None:
+        try:
+            runs.assert_same_run(run.machine / "run", reference.machine / "run")
+        except AssertionError as difference:
+            self.tally.problem("divergences", f"{run.store} {difference}")
+        exported, expected = (
+            {n: (r.store / "model" / n).read() for n in (r.store / "model").files()} for r in (run, reference)
+        )
+        for name in (exported.keys() | expected.keys()) - {"job.log"}:
+            if name not in exported or name not in expected or (name[0] != "." and exported[name] != expected[name]):
+                self.tally.problem("lost or changed files", f"{run.store}/model/{name}")
+        for name in USERS_FILES:
+            if not (run.store / name).version() or (run.store / name).read() != name.encode():
+                self.tally.problem("lost or changed files", run.store / name)
+        if run.checkpoints.complete() != reference.checkpoints.complete():
+            self.tally.problem("lost checkpoints", f"{run.store} ends with {run.checkpoints.complete()}")
+
+    def _train_disturbed(self, run: Run) -> None:
+        failures_in_a_row = 0
         while failures_in_a_row < 3:
-            saved = max(map(step_of, shelf.complete()), default=0)
-            problems, faults = self.tally.problems.total(), len(self.tally.faults)
-            with self._launch(name, strategy) as launch:
+            saved, problems, faults = run.saved_step(), self.tally.problems.total(), len(self.tally.faults)
+            with run.launch() as launch:
                 try:
-                    is_finished = self._disturb(launch, self.folder / name / "run", shelf)
+                    is_finished = self._disturb(launch, run)
+                except _ExportKilled:
+                    is_finished = False
                 except Hang as hang:
                     is_finished = False
                     self.tally.problem("hangs", hang)
                 # Starting again from an earlier step would end bit-identical too.
                 resumed = re.search(r"Resuming from step (\d+)", launch.output)
-                if _steps_done(launch) > 0 and (int(resumed[1]) if resumed else 0) < saved:
+                is_behind = _steps_done(launch) > 0 and (int(resumed[1]) if resumed else 0) < saved
+                if is_behind or "damaged" in launch.output:
                     self.tally.problem("lost checkpoints", f"step {saved} was saved, but:\n{launch.output[:3000]}")
             if is_finished:
                 return
             if any(fault.wipes for fault in self.tally.faults[faults:]):
-                shutil.rmtree(self.folder / name)
+                shutil.rmtree(run.machine)
             failures_in_a_row = failures_in_a_row + 1 if self.tally.problems.total() > problems else 0
         self.tally.show()
         sys.exit("Three starts in a row went wrong.")
 
-    def _disturb(self, launch: Launch, run_dir: Path, shelf: CheckpointStore) -> bool:
+    def _disturb(self, launch: Launch, run: Run) -> bool:
         """Strike until the command exits. Returns whether it has finished the run."""
-        while self.pending and self._await_moment(launch, self.pending[0]):
-            fault = self.pending.popleft()
-            self.tally.faults.append(fault)
-            print(f"{len(self.tally.faults)}: {fault.kind}{' in start-up' * (fault.steps is None)}", file=sys.stderr)
-            if fault.signal:
-                return self._signal(launch, fault, run_dir, shelf)
-            self._outage(fault)
+        while (fault := self._next_fault(launch)) and self._await_moment(launch, run, fault):
+            self.pending.remove(fault)
+            self.tally.count(fault)
+            if fault.what == RETURNING:
+                self._replace_and_bring_back(launch, run, fault)
+                return False
+            if fault.what not in (OUTAGE, THROTTLING):
+                return self._signal(launch, run, fault)
+            self.proxy.throttle(1 if fault.what == OUTAGE else 0.3, [fault.target], len(self.tally.faults))
+            time.sleep(1 + 7 * fault.chance)
+            self.proxy.throttle(0.03, seed=len(self.tally.faults))
         if status := _finish(launch):
             self.tally.problem("wrong exits", f"{status} without a signal:\n{launch.output[-3000:]}")
         return status == 0
 
-    def _await_moment(self, launch: Launch, fault: Fault) -> bool:
-        """Returns whether there is still a process to strike."""
-        done = _steps_done(launch)
-        if fault.steps is None and done >= 0:  # an outage came first, so this one takes the next start
-            later = next((other for other in self.pending if other.steps is not None), None)
-            if later is None:
-                return False
-            self.pending.remove(later)
-            self.pending.appendleft(later)
-            return self._await_moment(launch, later)
+    def _next_fault(self, launch: Launch) -> Fault | None:
+        """A fault of the start-up waits for the next start, and one of the export for the end of the run."""
+        fitting = [fault for fault in self.pending if fault.steps is not None or _steps_done(launch) < 0]
+        return next(iter([fault for fault in fitting if fault.what != IN_EXPORT] or fitting), None)
+
+    def _await_moment(self, launch: Launch, run: Run, fault: Fault) -> bool:
+        """Returns whether there is still a run to strike. If it has come to its export, that is struck instead."""
+        done = max(_steps_done(launch), 0)
         if fault.steps is None:
             time.sleep(fault.chance * self.seconds_to_start)
-        else:
-            launch.wait_for(lambda: _steps_done(launch) >= max(done, 0) + fault.steps)
-            time.sleep(fault.chance * 0.1)
-        return launch.is_running
+            return launch.is_running
+        if fault.what == IN_EXPORT:
+            _follow(launch, until="Finished at")
+        launch.wait_for(lambda: _steps_done(launch) >= done + fault.steps or "Finished at" in launch.output)
+        if fault.what == IN_SAVE:
+            launch.wait_for(lambda: _is_saving(run) or "Finished at" in launch.output)
+        if "Finished at" not in launch.output:
+            time.sleep(fault.chance * 0.1 * (fault.what != IN_SAVE or run.store.is_remote))
+            return launch.is_running
+        if in_export := next((other for other in self.pending if other.what == IN_EXPORT), None):
+            time.sleep(in_export.chance * self.seconds_to_export)
+            if launch.is_running and "Exported" not in launch.output:
+                self.pending.remove(in_export)
+                self.tally.count(in_export)
+                launch.send(SIGKILL, GROUP)
+                raise _ExportKilled
+        return False
 
-    def _outage(self, fault: Fault) -> None:
-        self.proxy.rule = lambda method, path: fault.target
-        time.sleep(1 + 9 * fault.chance)
-        self.proxy.heal()
-
-    def _signal(self, launch: Launch, fault: Fault, run_dir: Path, shelf: CheckpointStore) -> bool:
+    def _signal(self, launch: Launch, run: Run, fault: Fault) -> bool:
         # At its very end a run is no longer listening, and has nothing left to save.
-        is_training = _steps_done(launch) >= 0 and f"step {self.steps}/" not in launch.output
-        sent = time.monotonic()
-        launch.send(fault.signal, fault.target)
+        is_training = _steps_done(launch) > 0 and f"step {self.steps}/" not in launch.output
+        number, sent = fault.what if isinstance(fault.what, Signals) else SIGKILL, time.monotonic()
+        launch.send(number, fault.target)
         status = launch.wait(SECONDS_TO_STOP)
-        if status and is_training and fault.signal != SIGKILL:
-            if fault.signal == SIGTERM:
+        if status and is_training and number != SIGKILL:
+            if number == SIGTERM:
                 self.tally.seconds_to_exit.append(time.monotonic() - sent)
-            summary, saved = runs.summary(run_dir), max(map(step_of, shelf.complete()), default=None)
+            summary, saved = runs.summary(run.machine / "run"), run.saved_step()
             if (status, summary["status"], summary["step"]) != (143, "preempted", saved):
                 account = f"{status}, {summary['status']} at step {summary['step']} with {saved} saved"
                 self.tally.problem("wrong exits", f"{account}:\n{launch.output[-3000:]}")
-        return status == 0 and (run_dir / "summary.json").exists() and runs.summary(run_dir)["status"] == "finished"
+        return status == 0 and "Exported" in launch.output
+
+    def _replace_and_bring_back(self, older: Launch, run: Run, fault: Fault) -> None:
+        """Freeze the node, let another machine train on for a while and save, and then wake the first."""
+        if fault.chance < 0.5:
+            older.wait_for(lambda: _is_saving(run) or "Finished at" in older.output)
+            time.sleep(fault.chance * 0.2 * run.store.is_remote)
+        older.send(SIGSTOP, GROUP)
+        was_training = f"step {self.steps}/" not in older.output
+        with tempfile.TemporaryDirectory() as machine, run.launch(Path(machine)) as newer:
+            newer.wait_for(lambda: _steps_done(newer) > (fault.steps or 0) or "Finished at" in newer.output)
+            if "Finished at" not in newer.output:
+                newer.send(SIGTERM, GROUP)
+            if (status := newer.wait(SECONDS_TO_STOP)) not in (0, 143):
+                self.tally.problem("wrong exits", f"{status} of the newer attempt:\n{newer.output[-3000:]}")
+        before = run.finished_files()
+        older.send(SIGCONT, GROUP)
+        status = _finish(older)
+        if was_training and (status != 1 or "has taken over" not in older.output or "Traceback" in older.output):
+            self.tally.problem("wrong exits", f"{status} of the older attempt:\n{older.output[-3000:]}")
+        if changed := [name for name, version in before.items() if (run.checkpoints.store / name).version() != version]:
+            self.tally.problem("lost or changed files", f"an older attempt has touched {changed}")
+
+
+class _ExportKilled(Exception):
+    pass
+
+
+def _is_saving(run: Run) -> bool:
+    """Whether a checkpoint is on its way, as its staging folder shows."""
+    staged = (
+        (run.machine / "run", ".scratch-0/upload/ba*") if run.store.is_remote else (run.store.path, "*/.attempt-*/ba*")
+    )
+    with suppress(FileNotFoundError):
+        return any(staged[0].glob(staged[1]))
+    return False
 
 
 def _steps_done(launch: Launch) -> int:
@@ -209,11 +269,15 @@ def _steps_done(launch: Launch) -> int:
     return len(re.findall(r"^step \d+/", output, re.MULTILINE)) if " parameters, " in output else -1
 
 
-def _finish(launch: Launch) -> int:
-    """The exit status. However long the run, only a time without a step is a hang."""
-    while launch.is_running:
+def _follow(launch: Launch, until: str | None = None) -> None:
+    """Wait for some output, or the exit. However long the run, only a time without a step is a hang."""
+    while launch.is_running and not (until and until in launch.output):
         size = len(launch.output)
-        launch.wait_for(lambda size=size: len(launch.output) > size)
+        launch.wait_for(lambda size=size: len(launch.output) > size or (until and until in launch.output))
+
+
+def _finish(launch: Launch) -> int:
+    _follow(launch)
     return launch.wait(SECONDS_TO_STOP)
 
 

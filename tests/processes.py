@@ -1,5 +1,6 @@
 """The training command as real processes: start it, signal any part of it, and see all of it end."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -15,6 +16,14 @@ from tests import runs
 LAUNCHER = "launcher"  # without ranks, the one process
 GROUP = "group"
 PATIENCE = 180.0  # seconds, enough for a start on a busy machine
+_PRELOADED = [
+    "__main__",
+    __name__,
+    "composer_lm.cli",
+    "composer_lm.training.lifecycle",
+    "composer_lm.workflows.export",
+    "s3fs",
+]
 
 
 class Hang(AssertionError):
@@ -38,6 +47,17 @@ class Launch:
                 stderr=log,
                 start_new_session=True,
             )
+
+    @classmethod
+    def forked(cls, overrides, folder):
+        """One process, forked from a server that has imported the libraries, which takes longer than a tiny run."""
+        self = cls.__new__(cls)
+        self.ranks, self._temporary = 1, tempfile.TemporaryDirectory()
+        self._log = Path(self._temporary.name, "output")
+        self._log.touch()
+        self._process = _Fork(overrides, folder, os.environ | {"TMPDIR": self._temporary.name}, self._log)
+        self.wait_for(self._members)  # it has its own group
+        return self
 
     def __enter__(self):
         return self
@@ -97,3 +117,35 @@ class Launch:
                 if child.environ().get("RANK") == str(rank):
                     return child.pid
         return None
+
+
+class _Fork:
+    """As much of `Popen` as a launch uses."""
+
+    def __init__(self, *arguments):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
+        self._process = context.Process(target=_train, args=arguments)
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+def _train(overrides, folder, environment, log):
+    from composer_lm.cli import run
+
+    os.setsid()
+    os.chdir(folder)
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    with log.open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    run(["train", runs.GPT, *overrides])
