@@ -12,6 +12,7 @@ from pydantic import PositiveInt
 from composer_lm.checkpoints.record import Record
 from composer_lm.loggers.tracker import START_PATIENCE, Rows, Tracker, Worker
 from data_tools.common.errors import import_extra
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store, is_url
 
 
@@ -45,7 +46,7 @@ class TensorBoard(Tracker):
         self.step, self.worker = step, Worker("TensorBoard")
         self.worker.send(partial(self._open, folder, recipe, step))
         self.worker.wait(START_PATIENCE)
-        return {"tensorboard": folder}
+        return {"tensorboard": without_secrets(folder)}
 
     def _open(self, folder: str, recipe: dict[str, Any], step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from composer_lm.recipe.secrets import without_secrets
 from composer_lm.recipe.signatures import parameters_of
+from data_tools.common.secrets import could_be, without_secrets
 
 # The weights, the optimizer's state or the place in the data would mean something else under another value of these.
 _FIXED = re.compile(
@@ -38,7 +38,9 @@ class Change:
 
 def changes(saved: dict[str, Any], current: dict[str, Any]) -> list[Change]:
     """The differences between two resolved recipes."""
-    return list(_compare("", saved, without_secrets(current)))
+    unexplained = {change.key for change in _compare("", saved, current) if not could_be(change.old, change.new)}
+    shown = _compare("", without_secrets(saved), without_secrets(current))
+    return [change for change in shown if change.key in unexplained]
 
 
 def with_defaults(saved: Any, today: Any) -> Any:

@@ -13,6 +13,7 @@ import yaml
 
 from composer_lm.checkpoints.run_folder import METRICS, RECIPE, TABLES, RunFolder
 from data_tools.common.errors import InputError
+from data_tools.common.secrets import without_secrets
 
 # There is one of these for each parameter or block, which would make hundreds of charts.
 _PER_MODULE = re.compile(r"l2_norm/\w+/(?!global$)|activations/")
@@ -55,7 +56,7 @@ def _recipe(file: Path) -> dict[str, Any]:
         recipe = None
     if not isinstance(recipe, dict):
         raise InputError(f"{file} is damaged. Delete that file, and the report will do without the settings.")
-    return recipe
+    return without_secrets(recipe)  # the first release hid less
 
 
 def _metrics(folder: Path) -> dict[str, Points]:
