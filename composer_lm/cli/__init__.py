@@ -4,37 +4,39 @@ import atexit
 import logging
 import os
 import sys
-import traceback
 import warnings
 from typing import NoReturn
 
 from composer_lm.cli.arguments import parse
+from composer_lm.distributed.launcher import report_file
 from composer_lm.distributed.signals import start_watchdog
 from composer_lm.distributed.world import World
 from data_tools import convert
-from data_tools.common.console import exit_status, show_notes
+from data_tools.common.console import exit_status, print_traceback, show_notes
 
 
 def main(argv: list[str] | None = None) -> int:
     args = parse(sys.argv[1:] if argv is None else argv)
     show_notes(logging.ERROR if World.detect().local_rank else logging.INFO)
+    status = 0
 
     def command() -> None:
+        nonlocal status
         for path in getattr(args, "code_path", ()):
             from composer_lm.recipe.loading import import_code
 
             import_code(path)
-        args.command(args)
+        status = args.command(args) or 0
 
-    return exit_status(command)
+    return exit_status(command, report_file()) or status
 
 
 def run(argv: list[str] | None = None) -> NoReturn:
     """Run `main` as a whole process, which it then ends."""
-    verb = (sys.argv[1:] if argv is None else argv)[:1]
-    if verb == ["train"]:
+    words = sys.argv[1:] if argv is None else argv
+    if words[:1] == ["train"] and not parse(words).ranks:  # the launcher has its own handlers
         start_watchdog()
-    elif verb == ["convert"]:
+    elif words[:1] == ["convert"]:
         convert.do_without_torch()
     if not sys.warnoptions:  # PYTHONWARNINGS=default shows the libraries' warnings
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -45,8 +47,8 @@ def run(argv: list[str] | None = None) -> NoReturn:
         warnings.filterwarnings("ignore", module=libraries)
     try:
         status = main(argv)
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        print_traceback(error, report_file())
         status = 1
     # Tearing torch down can abort or hang on a process group whose other ranks are gone.
     atexit._run_exitfuncs()

@@ -7,6 +7,7 @@ from functools import partial
 
 from composer_lm.cli import verbs
 from data_tools import convert
+from data_tools.common.console import Parser
 
 Arguments = argparse.Namespace
 
@@ -35,10 +36,10 @@ def _undashed(words: list[str], options: list[str]) -> Iterator[str]:
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     """The command's parser, and each verb's parser by its name."""
-    parser = argparse.ArgumentParser(prog="composer-lm", description="Train and use language models with Composer.")
+    parser = Parser(prog="composer-lm", description="Train and use language models with Composer.")
     subparsers = parser.add_subparsers(required=True, metavar="VERB")
 
-    def verb(name: str, command: Callable[[Arguments], None], summary: str) -> argparse.ArgumentParser:
+    def verb(name: str, command: Callable[[Arguments], int | None], summary: str) -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(command=command)
         return subparser
@@ -69,6 +70,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add = verb("train", verbs.run_train, "train from a recipe, or resume its run").add_argument
     add("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe's name, such as gpt")
     add("overrides", nargs="*", default=[], metavar="key=value", help="as in max_duration=100ba or model.n_layers=2")
+    add("--ranks", type=_count, metavar="N", help="start that many on this machine, in place of another launcher")
 
     add = verb("sweep", verbs.run_sweep, "search for a recipe's best settings, or resume that search").add_argument
     add("sweep", metavar="SWEEP_YAML", help="such as recipes/sweeps/shakespeare-char.yaml")
@@ -121,7 +123,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add = _with_model(verb("export", verbs.run_export, "save a model as a Hugging Face class")).add_argument
     add("--out", required=True, metavar="DIR|URL")
     add("--adapter", action="store_true", help="save the LoRA adapter alone; by default it is merged")
-    add("--overwrite", action="store_true", help="write into a folder that is not empty")
+    add("--overwrite", action="store_true", help="replace an earlier export")
     return parser, subparsers.choices
 
 

@@ -7,8 +7,9 @@ import time
 from argparse import Namespace as Arguments
 from typing import Any
 
+from composer_lm.distributed.launcher import launch, report_file
 from composer_lm.distributed.signals import Preempted
-from composer_lm.distributed.world import World
+from composer_lm.distributed.world import World, train_command
 from data_tools.common.errors import Failure, InputError
 
 
@@ -33,13 +34,16 @@ def run_plan(args: Arguments) -> None:
     print(json.dumps(planned) if args.json else "\n".join(describe(planned)))
 
 
-def run_train(args: Arguments) -> None:
+def run_train(args: Arguments) -> int:
+    if ranks := getattr(args, "ranks", None):
+        return launch(ranks, [*train_command(1), args.recipe, *args.overrides])
+
     from composer_lm.workflows.fit import fit
 
     try:
         fit(args.recipe, args.overrides)
     except Failure as failure:
-        if World.detect().local_rank:
+        if World.detect().local_rank and not report_file():  # under another launcher than ours
             # If the first rank stops alike, the launcher ends us silently, and the message is reported only once.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if isinstance(failure, Preempted):  # then it has, but a launcher that was signalled will not signal again
@@ -47,6 +51,7 @@ def run_train(args: Arguments) -> None:
                 os._exit(failure.exit_status)
             time.sleep(10)
         raise
+    return 0
 
 
 def run_sweep(args: Arguments) -> None:

@@ -112,5 +112,4 @@ def keep_freed_memory() -> None:
 
 def train_command(ranks: int) -> list[str]:
     """The command that trains on this many ranks of this machine. The recipe and its overrides follow it."""
-    launcher = ["-m", "composer.cli.launcher", "-n", str(ranks)] if ranks > 1 else []
-    return [sys.executable, *launcher, str(Path(__file__).parents[1] / "train.py")]
+    return [sys.executable, str(Path(__file__).parents[1] / "train.py"), *([f"--ranks={ranks}"] if ranks > 1 else [])]

@@ -1,9 +1,10 @@
-"""Real signals to Composer's launcher and its ranks."""
+"""Real signals to our launcher, to Composer's, and to their ranks."""
 
 from signal import SIGINT, SIGTERM, SIGUSR1
 
 import pytest
 
+from composer_lm.distributed.world import train_command
 from tests import runs
 from tests.faults.victim import SETTINGS, Victim
 from tests.processes import GROUP, LAUNCHER, Launch
@@ -20,9 +21,9 @@ def undisturbed(shards, tmp_path_factory):
     return folder
 
 
-def test_ddp_ends_bit_identical_after_sigterm_a_killed_rank_and_ctrl_c(remote_shards, undisturbed, tmp_path, s3):
-    run = Victim(2, remote_shards, tmp_path, DDP, save_folder=f"{s3}/run")
-    run.preempt(SIGTERM, LAUNCHER, "after_backward", 6, saves="ba7")
+def test_ddp_ends_bit_identical_after_sigusr1_a_killed_rank_and_ctrl_c(remote_shards, undisturbed, tmp_path, s3):
+    run = Victim(2, remote_shards, tmp_path, DDP, save_folder=f"{s3}/run", command=[*train_command(2), runs.GPT])
+    run.preempt(SIGUSR1, LAUNCHER, "after_backward", 6, saves="ba7")
     run.move_to_an_empty_machine()
     run.kill(0, "after_forward", 11)
     run.preempt(SIGINT, GROUP, "eval_start", 15, saves="ba15-before-eval")
@@ -58,8 +59,9 @@ def test_a_ddp_resume_on_three_ranks_is_bit_identical(shards, tmp_path):
     runs.assert_same_run(tmp_path / "resumed", tmp_path / "undisturbed")
 
 
-def test_a_wrong_key_under_the_launcher_is_told_once_with_status_2(shards, tmp_path):
-    with Launch(2, runs.tiny(shards, "run", "max_duraton=5ba"), tmp_path) as launch:
+@pytest.mark.parametrize("command", [None, [*train_command(2), runs.GPT]], ids=["composer", "ours"])
+def test_a_wrong_key_under_the_launcher_is_told_once_with_status_2(shards, tmp_path, command):
+    with Launch(2, runs.tiny(shards, "run", "max_duraton=5ba"), tmp_path, command) as launch:
         assert launch.wait() == 2
         assert launch.output.count("Did you mean 'max_duration'?") == 1
         assert "Traceback" not in launch.output

@@ -21,7 +21,8 @@ SECONDS_TO_STOP = 60
 class Victim:
     """An `event` at `step` is one that Composer sends when that many steps are done."""
 
-    def __init__(self, ranks, shards, folder, *overrides, save_folder=None):
+    def __init__(self, ranks, shards, folder, *overrides, save_folder=None, command=None):
+        self.command = command
         self.ranks = ranks
         self.folder = folder / "machine"
         self.run_dir = self.folder / "run"
@@ -85,7 +86,7 @@ class Victim:
         self.folder.mkdir(exist_ok=True)
         for mark in ("held", "asked"):
             (self.folder / mark).unlink(missing_ok=True)
-        return Launch(self.ranks, self.overrides, self.folder, **environment)
+        return Launch(self.ranks, self.overrides, self.folder, self.command, **environment)
 
     @contextmanager
     def _held(self, event, step, **environment):

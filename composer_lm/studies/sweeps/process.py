@@ -71,10 +71,8 @@ def training(recipe: Path, overrides: Sequence[str], ranks: int, folder: Path) -
 
 
 def ending(status: int, folder: Path) -> tuple[int, str]:
-    """The exit status of the rank that ended first, since the launcher then stops the others, and its last error."""
+    """A trial's exit status, and its last error."""
     output = (folder / OUTPUT).read_text(errors="replace")
-    if crash := re.search(r"Rank \d+ crashed with exit code (-?\d+)", output):
-        status = int(crash[1])
     errors = re.findall(r"^(?:\[rank\d+\]: )?(?:error: (.+)|([\w.]+Error\b.*))", output, re.MULTILINE)
     silent = "it was killed, perhaps for lack of memory" if status == -signal.SIGKILL else f"exit status {status}"
     return status, "".join(errors[-1]) if errors else silent
