@@ -1,12 +1,15 @@
 """The keys of a recipe's loaders. The text under each is its reference."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, model_validator
 
+from composer_lm.recipe import limits
 from composer_lm.recipe.places import BadKey
 from composer_lm.recipe.section import Section, Seed
 from data_tools.common.storage import is_url
+
+Rows = Annotated[int, Field(gt=0, le=limits.EPOCH_ROWS)]
 
 
 class Stream(Section):
@@ -16,11 +19,11 @@ class Stream(Section):
     """As in the dataset."""
     split: str | None = None
     """Default: the dataset's."""
-    proportion: PositiveFloat | None = None
+    proportion: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """Its share of the rows, relative to the other streams'. Give it to all of them or to none."""
-    repeat: PositiveFloat | None = None
+    repeat: Annotated[float, Field(gt=0, le=limits.REPEATS)] | None = None
     """Or how many times an epoch takes its rows; it may be a fraction."""
-    choose: PositiveInt | None = None
+    choose: Rows | None = None
     """Or how many of its rows an epoch takes."""
 
     @property
@@ -51,7 +54,7 @@ class Dataset(Section):
     """`train`, `val` or `test`. Null for another converter's shards that have no split folders."""
     streams: dict[str, Stream] = {}
     """Several sets of shards to mix, by name. `local` is then only where the remote ones are cached."""
-    epoch_size: PositiveInt | None = None
+    epoch_size: Rows | None = None
     """The rows in an epoch, drawn from the data anew each time. Default: as many as there are."""
     shuffle: bool = False
     """Take the rows in a new order each epoch."""
@@ -92,7 +95,7 @@ class Loader(Section):
     """The kind of rows."""
     dataset: Dataset
     """Where the rows are, and their order."""
-    num_workers: NonNegativeInt = 0
+    num_workers: Annotated[int, Field(ge=0, le=limits.WORKERS)] = 0
     """Processes that read rows for each rank. The order does not depend on it."""
 
 

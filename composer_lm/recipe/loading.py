@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from composer_lm.recipe import limits
 from composer_lm.recipe.components import describe_crash
 from composer_lm.recipe.foundry.translation import from_foundry
 from composer_lm.recipe.places import Place
 from composer_lm.recipe.schema import Recipe
-from composer_lm.recipe.yaml_files import dotted, read_yaml
+from composer_lm.recipe.yaml_files import dotted, read_yaml, walk
 from composer_lm.registry import COLLECTIONS, NAMED
 from data_tools.common.errors import InputError, did_you_mean
+from data_tools.common.secrets import without_secrets
 
 Tree = dict[str, Any]
 _COMMAND_LINE = Place("", {"": "command line"})
@@ -38,6 +41,7 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     tree = from_foundry(_resolve(tree, root), tree, root)
     root = _root_of(tree, root.origins)  # learns the keys that interpolation brought in
     recipe = _validate(tree, root)
+    limits.check_model_sizes(recipe.model, root / "model")
     for index, code_path in enumerate(recipe.code_paths):
         with (root / "code_paths" / index).blamed_for(InputError):
             import_code(code_path)
@@ -100,12 +104,15 @@ def _read_with_parents(path: Path, origins: dict[str, str], children: tuple[Path
             raise place.error(f"there is no {base}. {_correct_the_path(base, '*.y*ml')}")
         if base.resolve() in chain:
             raise place.error(f"{base} extends itself, directly or through another recipe. Remove one `extends`.")
+        if len(chain) > limits.EXTENDS:
+            raise place.error(f"this chain of recipes is over the limit of {limits.EXTENDS}. Merge some of them.")
         parent = _read_with_parents(base, origins, chain)
     origins |= lines
     if isinstance(tree.get("code_paths"), list):
         tree["code_paths"] = [p if str(p)[:1] in "$~" else str(path.parent / str(p)) for p in tree["code_paths"]]
     merged = _extend(parent, tree)
     if parent:
+        limits.Budget().spend_on(merged, Place("", origins))
         _refuse_unused_variables(parent, merged, origins)
     return merged
 
@@ -144,7 +151,11 @@ def _section(tree: Tree, key: str) -> Tree:
 
 
 def _with_overrides(tree: Tree, overrides: Sequence[str], origins: dict[str, str]) -> Tree:
-    settings = [_parse_override(override) for override in overrides]
+    if len(overrides) > limits.OVERRIDES:
+        raise _COMMAND_LINE.error(f"the overrides are over the limit of {limits.OVERRIDES:,}. Put them in a recipe.")
+    budget = limits.Budget()
+    parsed = (_parse_override(override, budget) for override in overrides)
+    settings = _with_dots(list(parsed), tree)
     # Renamed sections are emptied first, so that options typed before the new name are kept.
     names = {key.removesuffix(".name"): {"name": value} for key, value in settings if key.endswith(".name")}
     changed = _without_renamed(tree, names)
@@ -155,8 +166,34 @@ def _with_overrides(tree: Tree, overrides: Sequence[str], origins: dict[str, str
         else:
             changed = _with_value(changed, key.split("."), value, _COMMAND_LINE)
         _note_origins(key, value, origins)
+    limits.Budget().spend_on(changed, Place("", origins))
     _refuse_unused_variables(tree, changed, origins)
     return changed
+
+
+def _with_dots(settings: list[tuple[str, Any]], tree: Tree) -> list[tuple[str, Any]]:
+    """Read `model__n_layers` as `model.n_layers`, as a shell variable's name can have no dot.
+
+    No top-level key has a double underscore, so a key with a dot is left as it is. So is a name that the recipe has.
+    """
+
+    def undone(key: str) -> str:
+        section: Any = tree
+        names, words = [], key.split("__")
+        if "." in key or not all(words) or words[0] not in Recipe.model_fields:
+            return key
+        if len(words) > limits.DEPTH:
+            raise _COMMAND_LINE.error(f"a key is nested beyond the limit of {limits.DEPTH} levels. Shorten it.")
+        while words:
+            if isinstance(section, list):
+                section = {str(index): item for index, item in enumerate(section)}
+            known = section if isinstance(section, dict) else {}
+            count = next((n for n in range(len(words), 1, -1) if "__".join(words[:n]) in known), 1)
+            names.append("__".join(words[:count]))
+            section, words = known.get(names[-1]), words[count:]
+        return ".".join(names)
+
+    return [(undone(key), value) for key, value in settings]
 
 
 def _note_origins(key: str, value: Any, origins: dict[str, str]) -> None:
@@ -167,7 +204,7 @@ def _note_origins(key: str, value: Any, origins: dict[str, str]) -> None:
     origins |= {part.key: part.origin for part in (place, *place.below(value))}
 
 
-def _parse_override(override: str) -> tuple[str, Any]:
+def _parse_override(override: str, budget: limits.Budget) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not (equals and all(key.split("."))):
         raise _COMMAND_LINE.error(f"'{override}' is not an override. Write key=value, as in max_duration=100ba.")
@@ -177,12 +214,15 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if not text:  # most often a shell variable that is not set
         raise place.error(f"there is no value after the '='. Give one, or write {key}=null.")
     if "None" in text:  # as `wandb agent` prints null, and as YAML would read a word
-        with suppress(ValueError, SyntaxError, TypeError):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             text = json.dumps(ast.literal_eval(text), ensure_ascii=False)
     try:
+        if node := yaml.compose(text, yaml.SafeLoader):
+            list(walk(node, place, budget, depth=len(place.key.split("."))))
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError):
-        raise place.error(f"'{text}' is not a YAML value. Check its brackets, braces and quotes.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError):
+        shown = without_secrets({key.rpartition(".")[2]: text}).popitem()[1]
+        raise place.error(f"'{shown}' is not a YAML value. Check its brackets, braces and quotes.") from None
     return place.key, parsed["value"]
 
 
@@ -212,12 +252,17 @@ def _refuse_unused_variables(before: Tree, after: Tree, origins: dict[str, str])
     """A new variable that nothing reads is a misspelt old one, and would change nothing."""
     variables = Place("variables", origins)
     declared = {place.key for place in variables.below(_section(before, "variables"))}
-    read = [f"variables.{name.strip('.')}." for name in re.findall(r"(?:variables|\$\{)\.([\w.-]+)", str(after))]
+    read = {f"variables.{name.strip('.')}" for name in re.findall(r"(?:variables|\$\{)\.([\w.-]+)", str(after))}
+    known = declared.union(*map(_with_sections, read))
     for place in variables.below(_section(after, "variables")):
-        key = f"{place.key}."
-        if place.key not in declared and not any(name.startswith(key) or key.startswith(name) for name in read):
+        if place.key not in known and read.isdisjoint(_with_sections(place.key)):
             guess = did_you_mean(place.key.partition(".")[2], (name.partition(".")[2] for name in declared))
             raise place.error(f"nothing uses this variable. {guess}")
+
+
+def _with_sections(key: str) -> list[str]:
+    """`a.b.c` gives `a`, `a.b` and `a.b.c`."""
+    return list(accumulate(key.split(".", limits.DEPTH), "{}.{}".format))
 
 
 def _root_of(tree: Tree, origins: Mapping[str, str]) -> Place:
@@ -228,7 +273,12 @@ def _root_of(tree: Tree, origins: Mapping[str, str]) -> Place:
 
 def _resolve(tree: Tree, root: Place) -> Any:
     try:
-        return OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
+        config = OmegaConf.create(tree)
+        with limits.counting_interpolations():
+            limits.Budget().spend_on(config, root)
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except RecursionError:
+        raise root.error("its interpolations refer to each other too deeply. Shorten that chain.") from None
     except OmegaConfBaseException as error:
         place, cause = root / dotted(error.full_key), str(error).splitlines()[0].rstrip(".")
         if isinstance(error, MissingMandatoryValue):
@@ -239,6 +289,8 @@ def _resolve(tree: Tree, root: Place) -> Any:
             names = [last for above, _, last in known if above == section]
             fix = did_you_mean(name, names) if names else "Correct the reference."
             raise place.error(f"${{{unknown[1]}}} refers to no key. {fix}") from None
+        if too_large := re.search("the recipe expands beyond.*", cause):
+            raise place.error(f"{too_large[0]}.") from None
         if unset := re.search("Environment variable '(.*?)' not found", cause):
             raise place.error(f"the environment variable {unset[1]} is not set. Export it.") from None
         raise place.error(f"{cause}. Set that value, or correct the reference.") from None

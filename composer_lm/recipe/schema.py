@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from composer_lm import registry
+from composer_lm.recipe import limits
 from composer_lm.recipe.components import Component
 from composer_lm.recipe.durations import Duration, Interval, WallTime, parse
 from composer_lm.recipe.loaders import EvalLoader, TrainLoader
@@ -142,7 +143,7 @@ class Recipe(Section):
     """The run folder. Default: `runs/${run_name}`."""
     seed: Seed = 17
     """Seeds the weights, the order of the data and dropout."""
-    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    max_seq_len: Annotated[int, Field(ge=2, le=limits.SEQUENCE)] | None = None
     """Default: the shards' row length. A divisor of that cuts each row into several."""
     tokenizer: str | None = None
     """A Hugging Face name or folder, also written `{name: ...}`. Our shards bring their own, which it must equal."""
@@ -185,11 +186,11 @@ class Recipe(Section):
     console_log_interval: Interval = "10s"
     """How often to print a line of progress when stderr is not a terminal."""
 
-    global_train_batch_size: PositiveInt
+    global_train_batch_size: Annotated[int, Field(gt=0, le=limits.BATCH_ROWS)]
     """Rows in each optimizer step, over all ranks."""
     device_train_microbatch_size: PositiveInt | Literal["auto"] = "auto"
     """Rows in each forward pass. It changes memory and speed, not the result. `auto` shrinks if memory runs out."""
-    device_eval_batch_size: PositiveInt | None = None
+    device_eval_batch_size: Annotated[int, Field(gt=0, le=limits.BATCH_ROWS)] | None = None
     """Default: the training microbatch."""
     device: Literal["auto", "cpu", "gpu", "mps", "tpu", "hpu", "neuron"] = "auto"
     """`auto` takes a CUDA GPU, or else on one process Apple's MPS, or else the CPU. Only the CPU has been run."""
@@ -219,7 +220,7 @@ class Recipe(Section):
     save_best: Best = Best()
     """Which checkpoints are kept for their scores."""
     save_overwrite: bool = False
-    """With `autoresume: false`, remove the checkpoints of an earlier run instead of refusing to start."""
+    """With `autoresume: false`, replace an earlier run's checkpoints and export instead of refusing to start."""
     autoresume: bool = True
     """Resume from the newest good checkpoint in `save_folder`."""
     resume_from: Which | None = None

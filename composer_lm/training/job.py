@@ -14,6 +14,7 @@ from composer_lm.data.foundry.untokenized import tokenized
 from composer_lm.data.mixture import Mixture
 from composer_lm.data.source import MissingSplit
 from composer_lm.distributed.world import Layout, World
+from composer_lm.recipe import limits
 from composer_lm.recipe.changes import Change, changes, defaults_of, with_defaults
 from composer_lm.recipe.components import Component
 from composer_lm.recipe.durations import Clock
@@ -156,6 +157,10 @@ def _test(recipe: Recipe, train: Mixture, clock: Clock) -> tuple[EvalLoader, Mix
 def _clock(recipe: Recipe, train: Mixture) -> Clock:
     seq_len = recipe.max_seq_len or train.first.manifest.seq_len
     rows, batch_size = train.rows * train.first.pieces(seq_len), recipe.global_train_batch_size
+    if rows > limits.EPOCH_ROWS:
+        raise recipe.place("train_loader.dataset").error(
+            f"an epoch of {rows:,} rows is over the limit of {limits.EPOCH_ROWS:,}. Lower `repeat`, or set epoch_size."
+        )
     if rows < batch_size:
         raise recipe.place("global_train_batch_size").error(
             f"{train.first.root} has {rows} training rows, fewer than one batch of {batch_size}. "

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from composer_lm.recipe import limits
+
 if TYPE_CHECKING:
     from composer_lm.models.network import Network
 
@@ -77,6 +79,13 @@ class GPTConfig:
             raise ValueError("rope_theta has no effect on learned positions. Remove it, or set positions: rotary.")
         if self.mlp_width < 1:
             raise ValueError(f"expansion_ratio ({self.expansion_ratio}) leaves the MLP with no features. Raise it.")
+        block = sum(self.qkv_widths) + self.d_model + (3 if self.mlp == "swiglu" else 2) * self.mlp_width
+        table = self.vocab_size + (self.max_seq_len if self.positions == "learned" else 0)
+        if (count := self.d_model * (self.n_layers * block + table)) > limits.PARAMETERS:
+            raise ValueError(
+                f"about {count:.1e} parameters are over the limit of {limits.PARAMETERS:.0e}. "
+                "Lower d_model or n_layers."
+            )
 
     @property
     def head_dim(self) -> int:

@@ -11,11 +11,12 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
+from composer_lm.distributed.launcher import MOST_RANKS
 from composer_lm.recipe.loading import as_overrides, find_recipe, load_recipe, merged_recipe
 from composer_lm.recipe.places import BadKey, Place
 from composer_lm.recipe.section import Section, Seed
 from composer_lm.recipe.yaml_files import read_yaml
-from composer_lm.studies.sweeps.space import Settings, Space
+from composer_lm.studies.sweeps.space import MOST_POINTS, Settings, Space
 from data_tools.common.storage import Store, is_url
 
 _LARGEST_GRID = 10_000
@@ -64,12 +65,12 @@ class SweepFile(Section):
     metric: Objective
     parameters: dict[str, Any] = Field(min_length=1)
     early_terminate: Hyperband | None = None
-    run_cap: PositiveInt | None = None
+    run_cap: int | None = Field(None, gt=0, le=MOST_POINTS)
     name: str = Field(pattern=r"^[^/]+$")
     description: str = ""
     sweep_dir: str | None = None
     storage: str | None = None
-    ranks: PositiveInt = 1
+    ranks: int = Field(1, gt=0, le=MOST_RANKS)
     seed: Seed = 17
 
     @model_validator(mode="after")

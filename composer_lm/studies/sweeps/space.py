@@ -12,13 +12,15 @@ from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt, model_valid
 
 from composer_lm.recipe.places import BadKey, Place
 from composer_lm.recipe.section import Section
-from data_tools.common.errors import did_you_mean
+from data_tools.common.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
     from optuna import Trial
 
 Settings = dict[str, Any]  # by dotted recipe key
+MOST_POINTS = 1_000_000
 _MOST_CORNERS = 128
+_MOST_PARAMETERS = 256
 _THE_SWEEPS_OWN = ("run_name", "run_dir", "save_folder", "autoresume", "save_overwrite")
 
 
@@ -70,6 +72,8 @@ class Parameter(Section):
             return self.values or [self.value]
         if self.kind in ("int_uniform", "q_uniform"):
             low, high = (round(bound / (self.q or 1)) for bound in self._bounds)
+            if high - low > MOST_POINTS:
+                raise InputError(f"{self.min} to {self.max} is over the limit of {MOST_POINTS:,} points. Narrow it.")
             return [self._rounded(n * (self.q or 1)) for n in range(low, high + 1)]
         return None
 
@@ -114,6 +118,8 @@ class Space:
             if key in _THE_SWEEPS_OWN or key in space.parameters:
                 cause = "this key is here twice" if key in space.parameters else "the sweep sets this for each trial"
                 raise at.error(f"{cause}. Remove it.")
+            if len(space.parameters) == _MOST_PARAMETERS:
+                raise at.error(f"the parameters are over the limit of {_MOST_PARAMETERS}. Set some in the recipe.")
             with at.blamed_for(ValueError):
                 parameter = Parameter.model_validate(options)
             space._check_condition(parameter, at / "when")
@@ -139,15 +145,18 @@ class Space:
         def around(fixed: Settings) -> Settings:
             return self._point(lambda key, _: fixed.get(key, chance.choice(extremes[key])))
 
-        corners = [around(self._reaching(key) | {key: value}) for key in extremes for value in extremes[key]]
+        reaching = self._reaching()
+        corners = [around(reaching[key] | {key: value}) for key in extremes for value in extremes[key]]
         return corners + [around({}) for _ in range(_MOST_CORNERS - len(corners))]
 
-    def _reaching(self, key: str) -> Settings:
-        """Settings under which that parameter applies."""
-        settings: Settings = {}
-        for other, wanted in self.parameters[key].when.items():
-            settings = self._reaching(other) | settings | {other: _one_or_many(wanted)[0]}
-        return settings
+    def _reaching(self) -> dict[str, Settings]:
+        """For each parameter, settings under which it applies."""
+        found: dict[str, Settings] = {}
+        for key, parameter in self.parameters.items():
+            found[key] = {}
+            for other, wanted in parameter.when.items():
+                found[key] = found[other] | found[key] | {other: _one_or_many(wanted)[0]}
+        return found
 
     def _point(self, choose: Callable[[str, Parameter], Any]) -> Settings:
         settings: Settings = {}

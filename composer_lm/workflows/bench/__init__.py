@@ -16,6 +16,7 @@ from pathlib import Path
 
 from composer_lm.data.mixture import Mixture
 from composer_lm.distributed.world import World, train_command
+from composer_lm.recipe import limits
 from composer_lm.recipe.loading import load_recipe
 from composer_lm.recipe.schema import Recipe
 from composer_lm.training.job import Job
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 OUT_OF_MEMORY = "out of memory"
 _WARM_UP = 3  # steps that compile, and fill the allocator's caches
 _MOST_TOKENS = 1 << 16  # a larger microbatch keeps no device busier
+_MOST_RANDOM_TOKENS = 10**10  # they are written to the disk
 _SIZES_THAT_FIT = 2
 _SHAPE_WITHOUT_DATA = 2048, 50257
 _HEADER = "microbatch  precision  sharding       checkpointing  compile    tokens/s     MFU  peak memory"
@@ -124,6 +126,13 @@ def bench(
     recipe = load_recipe(path, overrides)
     own_seq_len, own_vocab_size = _shape(recipe)
     seq_len, vocab_size = seq_len or own_seq_len, vocab_size or own_vocab_size
+    if vocab_size > limits.VOCABULARY:
+        raise InputError(f"--vocab-size is over the limit of {limits.VOCABULARY:,}. Lower it.")
+    if (_WARM_UP + steps) * recipe.global_train_batch_size * seq_len > _MOST_RANDOM_TOKENS:
+        raise InputError(
+            f"A trial would be over the limit of {_MOST_RANDOM_TOKENS:,} tokens. "
+            "Lower --steps, --seq-len or global_train_batch_size."
+        )
     gpus = 0 if recipe.device == "cpu" else int(_ask_torch("cuda.device_count()"))
     if recipe.device == "gpu" and not gpus:
         raise recipe.place("device").error("torch finds no GPU on this machine. Set device=auto.")
@@ -202,7 +211,7 @@ def _trial(command: list[str], recipe: Recipe, scratch: Path, setting: Setting) 
 
 
 def cause_of_failure(status: int, output: str) -> str:
-    signs = (OUT_OF_MEMORY, "can't allocate memory", "memoryerror", "exited with code -9")
+    signs = (OUT_OF_MEMORY, "can't allocate memory", "memoryerror", "perhaps for lack of memory")
     if status == -signal.SIGKILL or any(sign in output.lower() for sign in signs):  # the kernel kills silently
         return OUT_OF_MEMORY
     errors = [line.strip().removeprefix("error: ") for line in output.splitlines() if "error: " in line.lower()]

@@ -188,3 +188,10 @@ def test_numbers_may_come_from_the_environment_or_have_an_exponent(monkeypatch):
 
 def test_a_new_variable_is_accepted_if_something_reads_it():
     assert load_recipe("base.yaml", ["variables.tag=a", "run_name=${variables.tag}-1"]).run_dir == "runs/a-1"
+
+
+def test_a_double_underscore_stands_for_a_dot_unless_a_name_has_one(child):
+    path = child("variables: {my__rate: 0.5}\noptimizer: {lr: '${variables.my__rate}'}")
+    recipe = load_recipe(path, ["model__n_layers=3", "optimizer__betas__1=0.5", "variables__my__rate=0.25"])
+    assert (recipe.model["n_layers"], recipe.optimizer["betas"][1], recipe.optimizer["lr"]) == (3, 0.5, 0.25)
+    assert load_recipe(path, ["variables.my__rate=0.125"]).optimizer["lr"] == 0.125

@@ -1,5 +1,6 @@
 import pytest
 
+from composer_lm.recipe.changes import changes
 from composer_lm.recipe.secrets import HIDDEN, without_secrets
 
 
@@ -36,3 +37,14 @@ def test_a_secret_from_the_environment_is_hidden_wherever_it_lands(monkeypatch, 
 
 def test_a_message_does_not_quote_a_secret(refusal):
     assert "hunter2" not in refusal("base.yaml", "loggers=[{api_key: hunter2}]")
+
+
+@pytest.mark.parametrize("saved", ["db://me:a/b@host/x", f"db://{HIDDEN}@b/c@host/x", f"db://{HIDDEN}@host/x"])
+def test_a_saved_recipe_that_hid_less_is_no_change(saved):
+    assert not changes({"uris": [saved]}, {"uris": ["db://me:a@b/c@host/x"]})
+    (change,) = changes({"uris": [saved]}, {"uris": ["db://me:a@b/c@other/x"]})
+    assert "me:a" not in str(change)
+
+
+def test_a_value_that_is_not_yaml_is_not_quoted_under_a_secret_key(refusal):
+    assert "hunter2" not in refusal("base.yaml", "loggers.mine.api_key=[hunter2")

@@ -32,7 +32,7 @@ def test_a_recipe_is_the_same_however_it_was_saved(base, how):
         (b"seed: 1\nrun_name: caf\xe9", ":2: ", "Save the file as UTF-8"),
         (b"seed: !!python/name:os.getcwd", ":1: ", "not valid YAML"),
         (b"seed: !!int many", " ", "cannot be read"),
-        (b"seed: &loop [*loop]", " ", "cannot be read"),
+        (b"seed: &loop [*loop]", ": seed", "levels of nesting"),
         (b"", " ", "no `key: value` lines"),
         (b"- seed", " ", "no `key: value` lines"),
     ],

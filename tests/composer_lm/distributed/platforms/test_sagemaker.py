@@ -23,6 +23,7 @@ def ml(shards, tmp_path, monkeypatch):
 def start(**hyperparameters):
     """As the toolkit passes them."""
     given = dict(setting.split("=") for setting in runs.tiny("", "")[2:]) | {"recipe": runs.GPT} | hyperparameters
+    given = {key.replace(".", "__"): value for key, value in given.items()}
     return main(
         ["train", *sagemaker.recipe_first([word for key in sorted(given) for word in (f"--{key}", given[key])])]
     )
