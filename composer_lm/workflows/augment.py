@@ -3,13 +3,14 @@
 import json
 import logging
 import random
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from composer_lm.workflows.generate import load_writer
+from composer_lm.workflows.outputs import refuse_as_output
 from data_tools.common.errors import InputError
+from data_tools.common.ownership import is_among
 from data_tools.common.storage import Store
 from data_tools.common.text import decode
 
@@ -23,8 +24,9 @@ def augment(
 ) -> int:
     """Write `count` texts for each line of `prompts`, which is their label. Returns how many there are."""
     labels = _read_labels(prompts)
-    if not out.endswith(".jsonl") or Path(out).resolve() == Path(prompts).resolve():
+    if not out.endswith(".jsonl") or is_among(Store(out), [prompts]):
         raise InputError(f"--out {out} must be a JSONL file of its own. Give a name such as augmented.jsonl.")
+    refuse_as_output(out, model, [])
     if sampling.get("temperature") == 0 and count > 1:
         raise InputError("At temperature 0 every text for a label is the same. Raise --temperature.")
     Store(out.rpartition("/")[0] or ".").check_writable()

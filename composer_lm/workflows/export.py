@@ -1,24 +1,21 @@
 """`export`: a folder that plain transformers loads, or an adapter that plain peft does."""
 
 import logging
-import re
-import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from composer_lm.checkpoints import artifacts
+from composer_lm.checkpoints.locating import locate
 from composer_lm.models.loading.hf_format import ISOLATED
-from composer_lm.models.loading.own_format import DESCRIPTION
 from composer_lm.models.loading.trained import Trained, load_model
+from composer_lm.workflows.export_folder import CARD, ExportFolder
 from data_tools.common.errors import InputError
+from data_tools.common.ownership import is_among
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 log = logging.getLogger(__name__)
-
-# Left by an earlier export, these would be loaded in place of the new files.
-_STALE = re.compile(
-    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_|generation_)?config\.json"
-    rf"|chat_template\.(jinja|json)|{DESCRIPTION}|{ISOLATED}"
-)
 
 
 def export(
@@ -26,22 +23,36 @@ def export(
 ) -> str:
     """Returns the name of what was written. `loading` holds the other arguments of `load_model`."""
     destination = Store(out)
-    earlier = destination.files()
-    if earlier and not overwrite:
-        raise InputError(f"{out} is not empty. Choose another --out, or pass --overwrite.")
+    refuse_if_an_input(destination, [model, loading.get("base")])
+    folder = ExportFolder(destination)
+    folder.check()
+    if folder.holds_an_export and not overwrite:
+        raise InputError(f"{out} is not empty: it holds an export. Choose another --out, or pass --overwrite.")
     destination.check_writable()
     trained = load_model(model, which, **loading)
-    with tempfile.TemporaryDirectory(dir=None if destination.is_remote else destination.path) as scratch:
-        folder = Path(scratch)
-        kind = _write_adapter(trained, folder) if adapter else trained.network.export(folder, trained.tokenizer)
-        trained.tokenizer.save_pretrained(folder)
-        (folder / "README.md").write_text(_card(trained, kind, adapter), encoding="utf-8")
+    if adapter and trained.recipe:
+        refuse_if_an_input(destination, [trained.recipe["model"].get("pretrained_model_name_or_path")])
+    is_in_a_store = trained.record and not model.startswith(artifacts.PREFIX)
+    source = Store(locate(model, which).place.rpartition("/")[0] if is_in_a_store else model)
+    return write_export(trained, folder, source, adapter=adapter)
+
+
+def refuse_if_an_input(destination: Store, models: Iterable[str | None]) -> None:
+    if is_among(destination, models):
+        raise InputError(f"{destination} is not empty: it holds a model that this one is made from. Choose another.")
+
+
+def write_export(
+    trained: Trained, folder: ExportFolder, source: Store, *, adapter: bool = False, scratch: Path | None = None
+) -> str:
+    """`source` is the folder of checkpoints that the model is from. `scratch` takes the files on their way to a URL."""
+    with folder.staging(scratch) as staged:
+        kind = _write_adapter(trained, staged) if adapter else trained.network.export(staged, trained.tokenizer)
+        trained.tokenizer.save_pretrained(staged)
+        (staged / CARD).write_text(without_secrets(_card(trained, kind, adapter)), encoding="utf-8")
         if trained.network.isolates_documents:
-            (folder / ISOLATED).write_text("Trained with packed documents apart. `composer-lm eval` scores it so.\n")
-        for name in filter(_STALE.fullmatch, earlier):
-            (destination / name).remove()
-        for name in Store(scratch).files():
-            (destination / name).upload(folder / name)
+            (staged / ISOLATED).write_text("Trained with packed documents apart. `composer-lm eval` scores it so.\n")
+        folder.replace_with(staged, source)
     return kind
 
 

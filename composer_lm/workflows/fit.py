@@ -13,12 +13,16 @@ from typing import Any
 from composer_lm.checkpoints.store import CheckpointStore
 from composer_lm.distributed.platforms import sagemaker
 from composer_lm.distributed.world import join_world, keep_freed_memory
+from composer_lm.models.loading.trained import load_model
 from composer_lm.recipe.durations import parse
 from composer_lm.recipe.loading import as_overrides, load_recipe, merged_recipe
 from composer_lm.recipe.schema import Recipe
 from composer_lm.studies.sweeps.definition import agent_overrides
 from composer_lm.training.debugging import as_trial_if_asked, wait_for_debugger
 from composer_lm.training.job import Job
+from composer_lm.workflows.export import refuse_if_an_input, write_export
+from composer_lm.workflows.export_folder import ExportFolder
+from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
 
 log = logging.getLogger(__name__)
@@ -66,7 +70,7 @@ def _fit(job: Job, started: float) -> dict[str, Any]:
 
 
 def _check_export_folder(recipe: Recipe) -> None:
-    """The export folder must be empty, or hold what this very run has exported before."""
+    """Refuse now what the export would refuse after training."""
     if recipe.export_which != "auto" and not recipe.export_folder:  # not the schema's, as SageMaker's comes later
         raise recipe.place("export_which").error("nothing is exported. Set export_folder too.")
     if not (recipe.export_folder and recipe.save_folder):
@@ -74,27 +78,36 @@ def _check_export_folder(recipe: Recipe) -> None:
     folder, saved, place = Store(recipe.export_folder), Store(recipe.save_folder), recipe.place("export_folder")
     if any((other / "file").is_in(folder) for other in (saved, Store(recipe.run_dir))):
         raise place.error(f"the model needs a folder of its own. Give one such as {folder / 'model'}.")
-    files = folder.files()
-    is_named_alike = "README.md" in files and f"\n# {recipe.run_name}\n".encode() in (folder / "README.md").read()
-    if files and not recipe.save_overwrite and not (is_named_alike and CheckpointStore(saved).complete()):
-        raise place.error(f"{folder} holds files that this run did not export. Empty it, or choose another.")
+    models = [recipe.model.get(key) for key in ("pretrained_model_name_or_path", "pretrained_lora_id_or_path")]
+    with place.blamed_for(InputError):
+        refuse_if_an_input(folder, [*models, recipe.distillation and recipe.distillation.teacher])
+        _replaceable(recipe, folder, saved)
     folder.check_writable()
+
+
+def _replaceable(recipe: Recipe, destination: Store, checkpoints: Store) -> ExportFolder:
+    folder = ExportFolder(destination)
+    folder.check()
+    if not folder.holds_an_export or recipe.save_overwrite:
+        return folder
+    if not (folder.is_from(checkpoints, recipe.run_name) and CheckpointStore(checkpoints).complete()):
+        raise InputError(f"{destination} holds a model that this run did not export. Remove it, or choose another.")
+    return folder
 
 
 def _export(recipe: Recipe) -> None:
     """Export from a checkpoint, so that it needs no other rank, and the same command can do it again."""
     if not (recipe.export_folder and recipe.save_folder):
         return
-    from composer_lm.workflows.export import export
-
     checkpoints = Store(recipe.save_folder)
-    kind = export(
+    with recipe.place("export_folder").blamed_for(InputError):  # it may have changed while the run trained
+        folder = _replaceable(recipe, Store(recipe.export_folder), checkpoints)
+    trained = load_model(
         checkpoints.url if checkpoints.is_remote else str(checkpoints.path.absolute()),  # never a name on the hub
-        recipe.export_folder,
         None if recipe.export_which == "auto" else recipe.export_which,
-        overwrite=True,
         trust_remote_code=bool(recipe.model.get("trust_remote_code")),
     )
+    kind = write_export(trained, folder, checkpoints, scratch=Store(recipe.run_dir).path / ".export-staging")
     log.info(f"Exported a {kind} to {recipe.export_folder}.")
 
 

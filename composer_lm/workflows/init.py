@@ -1,6 +1,7 @@
 """`init`: copy the shipped recipes out, to edit."""
 
 import logging
+import os
 from pathlib import Path
 
 from composer_lm.recipe.loading import FOLDER
@@ -16,7 +17,8 @@ def init(folder: str = "recipes") -> list[str]:
     names, present = sorted(name for name in shipped.files() if name.endswith(".yaml")), destination.files()
     if kept := [name for name in names if name in present and (destination / name).read() != (shipped / name).read()]:
         log.warning(f"Left as they are, since they differ from the shipped ones: {', '.join(kept)}")
-    new = [name for name in names if name not in present]
+    # A link whose file is missing is not listed, and is the user's all the same.
+    new = [name for name in names if name not in present and not os.path.lexists((destination / name).path)]
     for name in new:
         (destination / name).upload(Path(FOLDER, name))
     return new

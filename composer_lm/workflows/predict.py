@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from composer_lm.models.loading.trained import Trained, load_model
 from composer_lm.tasks.choice import require_task
+from composer_lm.workflows.outputs import refuse_as_output
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
 from data_tools.inputs.corpus import Corpus
@@ -31,12 +32,11 @@ def predict(
     kind, destination = Path(out).suffix.lower(), Store(out)
     if kind not in (".jsonl", ".csv"):
         raise InputError(f"--out {out} names no format. End it in .jsonl or .csv.")
-    source = Path(inputs).expanduser().resolve()
-    if out == inputs or (not destination.is_remote and destination.path.resolve() == source):
-        raise InputError(f"--out {out} is the input. Choose another name.")
+    refuse_as_output(out, model, [inputs])
     options = ReadOptions(text_field=text_field, split_on="lines" if format_by_name(inputs) == "text" else None)
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Corpus.find({"train": [inputs]}, options, lambda _: False, Path(scratch))
+        refuse_as_output(out, model, [source.name for sources in corpus.sources.values() for source in sources])
         count = sum(1 for _ in _texts(corpus))  # a bad row is reported before the model is loaded
         Store(out.rpartition("/")[0] or ".").check_writable()
         trained = load_model(model, **loading)

@@ -59,3 +59,10 @@ class OwnFiles:
 
 def not_ours(file: Store, fix: str) -> InputError:
     return InputError(f"{file} was not written by composer-lm, and would be lost. Move it away, or {fix}")
+
+
+def is_among(output: Store, inputs: Iterable[object]) -> bool:
+    """Whether one of a command's inputs, however it is spelt, is the place that the command would write."""
+    scheme = output.url.rpartition("://")[0]  # an input may have one that a `Store` refuses
+    alike = (str(given) for given in inputs if given and str(given).rpartition("://")[0] == scheme)
+    return any(Store(given).place == output.place for given in alike)

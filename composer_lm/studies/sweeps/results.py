@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from html import escape
@@ -16,13 +17,32 @@ from composer_lm.report.page import document
 from composer_lm.report.table import Markup, differences, table
 from composer_lm.studies.sweeps.definition import Sweep
 from composer_lm.studies.sweeps.study import Result
+from data_tools.common.errors import InputError
+from data_tools.common.ownership import is_among, not_ours
+from data_tools.common.storage import Store
 
 BEST = "best.yaml"
 TRIALS = "trials.json"
 _MOST_CURVES = 16
 
 
+def check_results_are_ours(sweep: Sweep) -> None:
+    """Refuse if the results would replace a file that this sweep did not write. Each is known by how it begins."""
+    beginnings = {
+        TRIALS: r'\[\]\Z|\[\n  \{\n    "number": \d+,\n    "status": ',
+        REPORT: rf"<!doctype html>\n.*default-src 'none'.*<title>{re.escape(escape(sweep.file.name))}</title>",
+        BEST: rf"# Trial \d+ of the sweep {re.escape(sweep.file.name)}: ",
+    }
+    for name, beginning in beginnings.items():
+        file = Store(str(sweep.folder / name))
+        if is_among(file, [sweep.recipe]):
+            raise InputError(f"{file} is the sweep's recipe, and would be replaced. Give the sweep another --out.")
+        if file.path.is_dir() or (file.path.exists() and not re.match(beginning, file.read().decode(errors="replace"))):
+            raise not_ours(file, "give the sweep another --out.")
+
+
 def write_results(sweep: Sweep, ranking: Sequence[Result]) -> None:
+    check_results_are_ours(sweep)
     folder = RunFolder(sweep.folder)
     trials = [{key: value for key, value in asdict(result).items() if key != "curve"} for result in ranking]
     folder.write(TRIALS, json.dumps(without_secrets(trials), indent=2).encode())
@@ -62,7 +82,7 @@ def _shown(value: Any) -> str:
 
 def _sections(sweep: Sweep, ranking: Sequence[Result]) -> Iterator[str]:
     if sweep.file.description:
-        yield f"<p>{escape(sweep.file.description)}</p>"
+        yield f"<p>{escape(without_secrets(sweep.file.description))}</p>"
     heading, *rows = _rows(sweep, ranking)
     for colour, row in enumerate(rows):
         link = f'<a href="{sweep.trial_folder(int(row[1])).name}/{REPORT}">{row[1]}</a>'

@@ -144,6 +144,16 @@ class Study:
         values = (trial.value for trial in self.study.trials if trial.state.name == "COMPLETE")
         return any(objective.sign * (value - target) <= 0 for value in values)
 
+    def _refuse_secrets(self) -> None:
+        """A trial's settings are stored as they are, since it resumes with them."""
+        for key, parameter in self.sweep.space.parameters.items():
+            written = [value for value in parameter.extremes if isinstance(value, str | dict | list)]
+            for setting in ({key.rpartition(".")[2]: value} for value in written if "${" not in str(value)):
+                if without_secrets(setting) != setting:
+                    raise self.sweep.space.places[key].error(
+                        "this holds a secret, which the study would store. Write ${oc.env:NAME} in its place."
+                    )
+
     def _refuse_changes(self) -> None:
         sweep = self.sweep
         recipe = {key: part for key, part in merged_recipe(sweep.recipe, sweep.overrides).items() if key not in _FREE}
@@ -154,6 +164,7 @@ class Study:
         if "terms" not in self.study.user_attrs:
             if used := next(sweep.folder.glob("trial-*"), None):
                 raise InputError(f"{used} is from a study that is gone. Remove it, or give the sweep another `name`.")
+            self._refuse_secrets()
             self.study.set_user_attr("terms", without_secrets(terms))
         sections = {"metric": sweep.file.metric, "early_terminate": sweep.file.early_terminate}
         for change in changes(with_defaults(self.study.user_attrs["terms"], sections), terms):

@@ -14,7 +14,7 @@ from composer_lm.recipe.loading import as_overrides, load_recipe
 from composer_lm.recipe.secrets import without_secrets
 from composer_lm.studies.sweeps.definition import Sweep
 from composer_lm.studies.sweeps.process import OUTPUT, Curve, ending, training
-from composer_lm.studies.sweeps.results import BEST, best_of, ranked_table, write_results
+from composer_lm.studies.sweeps.results import BEST, best_of, check_results_are_ours, ranked_table, write_results
 from composer_lm.studies.sweeps.space import Settings
 from composer_lm.studies.sweeps.study import Result, Study
 from composer_lm.training.job import Job
@@ -37,6 +37,7 @@ def sweep(
         raise InputError("A sweep starts each trial's ranks itself. Run it without a launcher, and give --ranks.")
     defined = Sweep.read(path, overrides, ranks=ranks, sweep_dir=out)
     import_extra("optuna", "sweep", "A sweep")
+    check_results_are_ours(defined)
     log.info("Checking the search space.")
     check_apart(defined)
     study, request = Study(defined), StopRequest()

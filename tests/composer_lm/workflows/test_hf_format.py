@@ -68,6 +68,7 @@ def test_overwriting_removes_an_earlier_export_and_nothing_else(base):
     Path("out/models/other").mkdir(parents=True)
     for name in mine + stale:
         Path("out", name).touch()
+    Path("out/README.md").write_text("A GPT2LMHeadModel, exported by composer-lm.")
     export(base("gpt2"), "out", overwrite=True)
     assert [name for name in mine + stale if Path("out", name).exists()] == mine
 

@@ -193,3 +193,25 @@ def test_under_a_wandb_agent_a_run_has_its_own_folder_and_joins_the_agents_run(s
         wandb.teardown()
     assert runs.summary("run-sweep1/run1")["wandb"]["run_id"] == "run1"
     assert list(Path("run-sweep1/run1/wandb").glob("offline-run-*/run-run1.wandb"))
+
+
+@pytest.mark.parametrize("name", ["best.yaml", "trials.json", "report.html"])
+def test_a_sweep_replaces_its_own_results_and_no_other_file(name, capsys):
+    sweep = define(run_cap=1)
+    search(sweep)
+    for _ in range(2):
+        write_results(sweep, Study(sweep).ranking())
+    (sweep.folder / name).write_text("mine")
+    assert main(["sweep", "s.yaml"]) == 2
+    assert "would be lost" in capsys.readouterr().err and (sweep.folder / name).read_text() == "mine"
+
+
+def test_a_sweep_does_not_store_a_secret_among_its_parameters():
+    with pytest.raises(InputError, match="holds a secret"):
+        Study(define({"loggers.mlflow.tracking_uri": {"values": ["https://hunter2@host"]}}))
+    assert b"hunter2" not in Path("sweeps/s/study.db").read_bytes()
+
+
+def test_a_grid_over_a_huge_range_is_refused():
+    with pytest.raises(InputError, match="over the limit"):
+        _ = define({"seed": {"min": 0, "max": 10**12}}, method="grid").grid
