@@ -22,6 +22,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 
+def leave_wandb_run(run: Any) -> None:
+    """Finish this process's part of a run, and leave its state alone. W&B's public setting for that is read at init."""
+    from wandb.proto.wandb_internal_pb2 import RunExitRecord
+
+    with patch.object(run._interface, "_make_exit", lambda _: RunExitRecord(not_complete=True)):
+        run.finish()
+
+
 def fix_fsdp_on_cpu(model: torch.nn.Module) -> None:
     """FSDP2 asks gloo for an average. Its reduce-scatter silently gives the sum instead, and its all-reduce refuses.
 

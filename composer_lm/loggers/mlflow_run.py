@@ -7,18 +7,22 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from fnmatch import fnmatch
 from functools import partial
+from http import HTTPStatus
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
+import tenacity
 import yaml
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from composer_lm.checkpoints.record import Record
 from composer_lm.checkpoints.run_folder import RECIPE
+from composer_lm.loggers.backlog import Backlog
 from composer_lm.loggers.origin import Identity, command_as_script
 from composer_lm.loggers.tracker import MAY_LACK_STEPS, START_PATIENCE, Rows, Tracker, Worker
 from composer_lm.recipe.secrets import without_secrets
@@ -26,8 +30,9 @@ from data_tools.common.errors import import_extra
 from data_tools.common.storage import Store
 
 _ID_TAG = "composer_lm_id"  # ours to choose, unlike MLflow's run id, so it is known even while the server is down
+_LOGGED_TAG = "composer_lm_logged"  # the last step that the server has, and the hash of its recipe
 _STATUS = {"finished": "FINISHED", "stopped_early": "FINISHED", "preempted": "KILLED", "failed": "FAILED"}
-_BATCH = 1000
+_BATCH = 999  # with that tag, the most that one request takes
 
 
 class MLflow(Tracker):
@@ -90,10 +95,13 @@ class MLflow(Tracker):
         self.worker: Worker | None = None
         self.client: Any = None
         self.step, self.flushed = 0, 0.0
+        self.run_dir, self.backlog = run_dir, Backlog(run_dir, {}, 0)
+        self.is_superseded = False
 
     def begin(self, recipe: dict[str, Any], step: int) -> dict[str, Any]:
         self.identity.settle(recipe)
         self.run_name, self.step = self.run_name or recipe["run_name"], step
+        self.backlog = Backlog(self.run_dir, recipe, step)
         kept = ((key, value) for key, value in _flat(recipe) if not _matches(key, self.ignored_keys))
         self.parameters = {_legal(key): str(value)[:500] for key, value in kept}
         self.files.append((RECIPE, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)))
@@ -107,13 +115,18 @@ class MLflow(Tracker):
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         if not self.worker:
             return
-        self.step, now = self.step if step is None else step, int(time.time() * 1000)
-        for name, value in metrics.items():
-            if not _matches(name, self.ignored):
-                key = _legal(self.renamed.get(name, name))
-                self.metrics.append(self.mlflow.entities.Metric(key, float(value), now, self.step))
+        self.step = self.step if step is None else step
+        self.metrics.extend(self._points(metrics, self.step))
         if time.monotonic() - self.flushed >= self.flush_interval and self.worker.is_keeping_up:
             self._flush(self.worker)
+
+    def _points(self, metrics: dict[str, Any], step: int) -> list[Any]:
+        now = int(time.time() * 1000)
+        return [
+            self.mlflow.entities.Metric(_legal(self.renamed.get(name, name)), float(value), now, step)
+            for name, value in metrics.items()
+            if not _matches(name, self.ignored)
+        ]
 
     def log_table(self, columns: list[str], rows: Rows, name: str = "Table", step: int | None = None) -> None:
         if self.worker:
@@ -129,9 +142,15 @@ class MLflow(Tracker):
         if not worker:
             return
         self.identity.release(summary["status"])
-        self._flush(worker)
+        if summary["status"] == "superseded":  # the newer attempt sends what is missing, and ends the run
+            self.is_superseded = True
+            worker.stop()
+            return
+        deadline = time.monotonic() + 0.8 * self.timeout  # the rest is for the tasks after one that keeps failing
+        terminate = partial(self._terminate, summary["status"])
         with redirect_stdout(io.StringIO()):  # where MLflow prints links
-            worker.send(partial(self._terminate, summary["status"]))
+            for task in (self._send_metrics, self._send_parameters, self._send_files, terminate):
+                worker.send(partial(_persist, task, deadline))
             is_done = worker.wait(self.timeout)
         if not is_done:
             worker.report(f"the upload took over {self.timeout:g} s", MAY_LACK_STEPS)
@@ -140,7 +159,11 @@ class MLflow(Tracker):
     def _flush(self, worker: Worker) -> None:
         self.flushed = time.monotonic()
         for task in (self._send_metrics, self._send_parameters, self._send_files):  # one may fail alone
-            worker.send(task)
+            worker.send(partial(self._unless_superseded, task))
+
+    def _unless_superseded(self, task: Callable[[], None]) -> None:
+        if not self.is_superseded:
+            task()
 
     def _run_id(self) -> str:
         """Find or create the run, the first time that the server answers."""
@@ -153,22 +176,37 @@ class MLflow(Tracker):
             if found := client.search_runs([experiment], f"tags.{_ID_TAG} = '{self.identity.value}'", max_results=1):
                 run = found[0]
                 client.update_run(run.info.run_id, "RUNNING", self.run_name)
+                self._catch_up(run.data)
             else:
                 run = client.create_run(experiment, tags={_ID_TAG: self.identity.value}, run_name=self.run_name)
             self.entry |= {"run_id": run.info.run_id, "experiment_id": experiment}
         return self.entry["run_id"]
 
+    def _catch_up(self, logged: Any) -> None:
+        if logged.metrics and _LOGGED_TAG not in logged.tags:  # the first release did not note how far it had come
+            return
+        last_step, _, recipe = logged.tags.get(_LOGGED_TAG, "-1").partition(" ")
+        rows = self.backlog.catch_up(int(last_step), recipe)
+        self.metrics.extendleft(reversed([point for step, row in rows for point in self._points(row, step)]))
+
     def _send_metrics(self) -> None:
         run_id = self._run_id()
-        while batch := [self.metrics[index] for index in range(min(len(self.metrics), _BATCH))]:
+        while points := [self.metrics[n] for n in range(min(len(self.metrics), _BATCH + 1))]:
+            if self.is_superseded:
+                return
+            batch, whole_until = points, points[-1].step
+            if len(points) > _BATCH:  # end with a whole step, if one fits
+                batch = list(takewhile(lambda point: point.step != points[-1].step, points)) or points[:_BATCH]
+                whole_until = batch[-1].step - (batch[-1].step == points[-1].step)
             try:
-                self.client.log_batch(run_id, metrics=batch)
-            except Exception:
-                self.client.get_run(run_id)  # raises in an outage, and the batch is kept
-                self._drop(len(batch))  # whereas one that the server refuses again must not hold up the others
-                self.client.log_batch(run_id, metrics=batch)
-            else:
-                self._drop(len(batch))
+                if new := [point for point in batch if not self.backlog.is_repeated(point.step)]:
+                    tag = self.mlflow.entities.RunTag(_LOGGED_TAG, f"{whole_until} {self.backlog.recipe}")
+                    self.client.log_batch(run_id, metrics=new, tags=[tag])
+            except Exception as error:
+                if _status(error) == HTTPStatus.BAD_REQUEST:  # it would be refused again, and hold up the others
+                    self._drop(len(batch))
+                raise
+            self._drop(len(batch))
 
     def _drop(self, count: int) -> None:
         for _ in range(count):
@@ -203,6 +241,23 @@ class MLflow(Tracker):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.identity.value = state["id"]
+
+
+def _persist(task: Callable[[], None], deadline: float) -> None:
+    """At the end of a run, there is no next upload to be the retry."""
+    tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: _status(error) >= HTTPStatus.TOO_MANY_REQUESTS),
+        wait=tenacity.wait_exponential(multiplier=0.1, max=2),
+        stop=lambda _: time.monotonic() > deadline,
+        reraise=True,
+    )(task)
+
+
+def _status(error: Any) -> int:
+    """The HTTP status of MLflow's own errors, and of those that its upload of files lets through. Otherwise 0."""
+    if hasattr(error, "get_http_status_code"):
+        return error.get_http_status_code()
+    return getattr(getattr(error, "response", None), "status_code", 0)
 
 
 def _flat(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -31,7 +31,10 @@ class Tracker(LoggerDestination):
         """A checkpoint is complete. This runs on the uploader's thread, and retention waits for it."""
 
     def end(self, summary: dict[str, Any]) -> None:
-        """The run has ended, as its `status` says, and its folder is complete."""
+        """The run has ended, as its `status` says, and its folder is complete.
+
+        `superseded` means that a newer attempt has taken it over, so only this process's part in it ends.
+        """
 
 
 class Worker:

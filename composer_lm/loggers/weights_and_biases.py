@@ -12,19 +12,28 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
+from composer_lm import compat
 from composer_lm.checkpoints.artifacts import aliases, artifact_name, default_project, import_wandb, is_logged_in
 from composer_lm.checkpoints.record import FILENAME, Record
+from composer_lm.distributed.signals import Preempted
+from composer_lm.loggers.backlog import Backlog
 from composer_lm.loggers.origin import Identity, code_files, command
 from composer_lm.loggers.tracker import MAY_LACK_STEPS, START_PATIENCE, Rows, Tracker, Worker
+from composer_lm.loggers.wandb_files import last_values
 from data_tools.common.errors import InputError, did_you_mean
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 log = logging.getLogger(__name__)
+
+_RECIPE = "recipe_hash"  # in each attempt's first row
+_EXIT_CODES = {"failed": 1, "preempted": Preempted.exit_status}
 
 
 class WandB(Tracker):
@@ -72,10 +81,12 @@ class WandB(Tracker):
         self.timeout = timeout
         self.identity = Identity(run_dir, "wandb")
         self.entry: dict[str, Any] = {"run_id": None, "mode": None, "url": None}  # the summary sees it change
-        self.config: dict[str, Any] = dict(self.options.pop("config", {}))
+        self.config: dict[str, Any] = without_secrets(dict(self.options.pop("config", {})))
         self.worker: Worker | None = None
         self.run: Any = None
         self.step = self.position = self.shift = 0
+        self.run_dir, self.backlog = run_dir, Backlog(run_dir, {}, 0)
+        self.has_logged = False
 
     def _checked(self, named: dict[str, Any], further: dict[str, Any]) -> dict[str, Any]:
         known = inspect.signature(self.wandb.init).parameters
@@ -98,6 +109,7 @@ class WandB(Tracker):
             raise InputError("loggers.wandb.log_artifacts: no checkpoints are saved. Set save_folder, or remove it.")
         self.entry["run_id"] = self.agents_run or self.options.get("id") or self.identity.settle(recipe)
         self.config, self.step = recipe | self.config, step
+        self.backlog = Backlog(self.run_dir, recipe, step)
         self.worker = Worker("W&B")
         self.worker.send(partial(self._open, self.worker, recipe["run_name"]))
         if self.log_code:
@@ -129,12 +141,25 @@ class WandB(Tracker):
                 worker.report(error, f"Logging offline instead. To upload it later: {self._sync_command}")
                 mode, worker.has_reported = "offline", False  # a problem from here on is another one
                 self.wandb.teardown()  # W&B's service holds on to the id of a run that failed to open
+        offline_parts = sorted(self.folder.glob(f"offline-run-*/run-{self.entry['run_id']}.wandb"))
         self.run = self.run or init(mode=mode)
         self.run.define_metric("*", step_metric="step")
+        self.run.define_metric(_RECIPE, hidden=True)
         self.position = self.run.step
         self.entry |= {"mode": mode, "url": self.run.url if mode == "online" else None}
         if self.entry["url"]:
             log.info(f"W&B: {self.entry['url']}")
+        self._catch_up(offline_parts)
+
+    def _catch_up(self, offline_parts: list[Path]) -> None:
+        """The newest row is in the service's summary or, offline, in an earlier attempt's file."""
+        names = ("step", _RECIPE)
+        on_the_service = {name: self.run.summary.get(name) for name in names} if self.run.resumed else {}
+        on_disk = (last_values(part, names) for part in reversed(offline_parts))
+        if offline_parts or self.run.resumed:
+            last = next((row for row in chain([on_the_service], on_disk) if row.get("step") is not None), {})
+            for step, row in self.backlog.catch_up(last.get("step", -1), last.get(_RECIPE)):
+                self._log(row, step)
 
     def _log_code(self, code_paths: list[str]) -> None:
         with tempfile.TemporaryDirectory() as root:  # W&B takes code from one folder
@@ -143,6 +168,7 @@ class WandB(Tracker):
             self.run.log_code(root, name=f"source-{self.entry['run_id']}")
 
     def log_hyperparameters(self, hyperparameters: dict[str, Any]) -> None:
+        hyperparameters = without_secrets(hyperparameters)
         if self.worker:
             self.worker.send(lambda: self.run.config.update(hyperparameters, allow_val_change=True))
         else:
@@ -165,6 +191,10 @@ class WandB(Tracker):
             self._log({name: self.wandb.Table(columns=list(columns), data=[list(row) for row in rows])}, step)
 
     def _log(self, row: dict[str, Any], step: int) -> None:
+        if self.backlog.is_repeated(step):
+            return
+        if not self.has_logged:
+            row, self.has_logged = row | {_RECIPE: self.backlog.recipe}, True
         # W&B drops a row whose own step goes back. So that one runs ahead after a rewind, and the charts use ours.
         self.shift = max(self.shift, self.position - step)
         self.position = step + self.shift
@@ -197,13 +227,19 @@ class WandB(Tracker):
             worker.report("there is no answer", MAY_LACK_STEPS)
         worker.stop()
         # A preempted run has no time to spare, and its last attempt uploads every part.
-        if self.sync_at_end and summary["status"] != "preempted":
+        if self.sync_at_end and summary["status"] not in ("preempted", "superseded"):
             self._sync()
 
     def _finish(self, worker: Worker, summary: dict[str, Any]) -> None:
-        self.run.summary.update({key: summary[key] for key in ("status", "best", "parameters") if summary.get(key)})
+        status = summary["status"]
         try:
-            self.run.finish(exit_code=int(summary["status"] == "failed"))
+            if status == "superseded":
+                compat.leave_wandb_run(self.run)
+                return
+            self.run.summary.update({key: summary[key] for key in ("status", "best", "parameters") if summary.get(key)})
+            if status == "preempted":  # a sweep requeues a run that is marked so and then fails
+                self.run.mark_preempting()
+            self.run.finish(exit_code=_EXIT_CODES.get(status, 0))
         except TimeoutError:
             rest = shlex.join(["wandb", "sync", str(Path(self.run.dir).parent)])
             worker.report(f"the upload took over {self.timeout:g} s", f"To upload the rest: {rest}")

@@ -1,5 +1,6 @@
 """A real MLflow server on loopback."""
 
+import io
 import json
 import sys
 import threading
@@ -17,6 +18,12 @@ from tests import runs
 RECIPE = {"run_name": "mine"}
 
 
+def peek(environ):
+    body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+    environ["wsgi.input"] = io.BytesIO(body)
+    return body
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     from mlflow import server as mlflow_server
@@ -24,6 +31,10 @@ def server(tmp_path_factory):
     def app(environ, respond):
         if served.is_down:
             respond("503 Service Unavailable", [])
+            return [b""]
+        if served.throttled and b'"metrics"' in peek(environ):
+            served.throttled -= 1
+            respond("429 Too Many Requests", [])
             return [b""]
         return mlflow_server.app(environ, respond)
 
@@ -35,6 +46,7 @@ def server(tmp_path_factory):
         patch.setenv(mlflow_server.SERVE_ARTIFACTS_ENV_VAR, "true")
         served = make_server("127.0.0.1", 0, app, threaded=True)
         served.is_down, served.url, served.artifacts = False, f"http://127.0.0.1:{served.port}", folder / "artifacts"
+        served.throttled = 0  # how many more uploads of metrics to refuse
         served.client = MlflowClient(served.url)
         threading.Thread(target=served.serve_forever, daemon=True).start()
         served.client.search_experiments()  # at its first request the server sets this process's tracking URI
@@ -99,6 +111,48 @@ def test_an_outage_is_told_once_and_loses_nothing(server, tmp_path, warnings):
     run = only_run(server, "outage")
     assert series(server, run, "top_1") == [(step, step / 2) for step in range(4)]
     assert (entry["run_id"], list(run.data.metrics), len(warnings())) == (run.info.run_id, ["top_1"], 1)
+
+
+def attempt(server, folder, experiment, start, last, status, recipe=RECIPE):
+    tracker = MLflow(folder, experiment, tracking_uri=server.url)
+    tracker.begin(recipe, start)
+    for step in range(start + 1, last + 1):
+        tracker.log_metrics({"loss": float(step), "lr": 1.0}, step)
+    tracker.end({"status": status})
+
+
+def steps(server, experiment):
+    return [step for step, _ in series(server, only_run(server, experiment), "loss")]
+
+
+def test_throttled_metrics_are_sent_again_even_at_the_end(server, tmp_path):
+    server.throttled = 3
+    attempt(server, tmp_path, "throttled", 0, 3, "finished")
+    assert not server.throttled and steps(server, "throttled") == [1, 2, 3]
+    assert only_run(server, "throttled").info.status == "FINISHED"
+
+
+def test_each_step_shows_once_unless_the_recipe_has_changed(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(mlflow_run, "_BATCH", 3)
+    attempt(server, tmp_path, "once", 0, 4, "failed")
+    attempt(server, tmp_path, "once", 2, 3, "failed")
+    attempt(server, tmp_path, "once", 2, 5, "failed", RECIPE | {"max_wall_time": "1h"})
+    assert steps(server, "once") == [1, 2, 3, 4, 5]
+    attempt(server, tmp_path, "once", 2, 3, "failed", RECIPE | {"resume_from": "2"})
+    attempt(server, tmp_path, "once", 2, 4, "failed", RECIPE | {"resume_from": "2"})
+    assert steps(server, "once") == [1, 2, 3, 3, 4, 4, 5]
+
+
+def test_steps_that_a_kill_kept_from_the_server_are_sent_from_the_checkpoints_history(server, tmp_path):
+    attempt(server, tmp_path, "gap", 0, 1, "failed")
+    (tmp_path / "metrics.jsonl").write_text("".join(f'{{"step": {n}, "loss": {n}}}\n' for n in (1, 2, 3)))
+    attempt(server, tmp_path, "gap", 3, 4, "finished")
+    assert steps(server, "gap") == [1, 2, 3, 4]
+
+
+def test_a_superseded_attempt_leaves_the_run_to_the_newer_one(server, tmp_path, warnings):
+    attempt(server, tmp_path, "superseded", 0, 2, "superseded")
+    assert only_run(server, "superseded").info.status == "RUNNING" and not warnings()
 
 
 def test_a_server_that_never_answers_is_given_up(silent_server, tmp_path, monkeypatch, warnings):

@@ -7,6 +7,7 @@ import struct
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from composer_lm.checkpoints import artifacts
 from composer_lm.checkpoints.locating import locate
 from composer_lm.checkpoints.store import Checkpoint
 from composer_lm.loggers import weights_and_biases
+from composer_lm.loggers.backlog import Backlog
 from composer_lm.loggers.weights_and_biases import WandB
 from data_tools.common.errors import InputError
 from tests import runs
@@ -204,3 +206,44 @@ def test_the_sync_at_the_end_is_checked(tmp_path, monkeypatch, warnings, succeed
 def test_bad_options_are_refused(tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         WandB(tmp_path, **options)
+
+
+def attempt(folder, start, last, status, recipe=RECIPE):
+    tracker = WandB(folder)
+    tracker.begin(recipe, start)
+    for step in range(start + 1, last + 1):
+        tracker.log_metrics({"loss": float(step)}, step)
+    tracker.end({"status": status})
+    # Attempts within one second would share a folder.
+    folder = Path(tracker.run.dir).parent
+    folder.rename(folder.with_name(f"offline-run-{len(list(folder.parent.glob('offline-run-*')))}"))
+
+
+def test_a_preempted_run_asks_to_be_requeued_and_a_superseded_one_is_left_open(tmp_path, warnings):
+    attempt(tmp_path, 0, 1, "preempted")
+    attempt(tmp_path, 1, 2, "superseded")
+    assert len(records(tmp_path, "preempting")) == 1 and not warnings()
+    assert [(end.exit_code, end.not_complete) for end in records(tmp_path, "exit")] == [(143, False), (0, True)]
+
+
+def test_each_step_shows_once_unless_the_recipe_has_changed(tmp_path, warnings):
+    attempt(tmp_path, 0, 400, "failed")  # several blocks of the file
+    attempt(tmp_path, 200, 401, "failed")
+    (tmp_path / "metrics.jsonl").write_text('{"step": 401, "loss": 401}\n{"step": 402, "loss": 402}\n')
+    attempt(tmp_path, 402, 404, "failed")
+    attempt(tmp_path, 402, 403, "finished", RECIPE | {"resume_from": "402"})
+    assert [row["step"] for row in history(tmp_path)] == [*range(1, 405), 403] and not warnings()
+
+
+def test_online_the_services_summary_says_what_it_has(tmp_path, monkeypatch):
+    logged = []
+    summary = {"step": 3, "recipe_hash": Backlog(tmp_path, RECIPE, 0).recipe}
+    run = Mock(resumed=True, summary=summary, step=4, log=lambda row, step: logged.append((row["step"], step)))
+    tracker = WandB(tmp_path, mode="online")
+    monkeypatch.setattr(weights_and_biases, "is_logged_in", lambda: True)
+    monkeypatch.setattr(wandb, "init", lambda **_: run)
+    tracker.begin(RECIPE, 1)
+    for step in (2, 3, 4):
+        tracker.log_metrics({"loss": 1.0}, step)
+    tracker.end({"status": "finished"})
+    assert logged == [(4, 4)]
