@@ -34,7 +34,7 @@ def _undashed(words: list[str], options: list[str]) -> Iterator[str]:
             yield f"{word[2:]}={words.pop(0) if words and not words[0].startswith('--') else 'true'}"
 
 
-def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def _parser() -> tuple[Parser, dict[str, Parser]]:
     """The command's parser, and each verb's parser by its name."""
     parser = Parser(prog="composer-lm", description="Train and use language models with Composer.")
     subparsers = parser.add_subparsers(required=True, metavar="VERB")

@@ -73,5 +73,5 @@ def _shown(key: str, text: str) -> str:
     value: Any = text
     with suppress(yaml.YAMLError, ValueError):
         value = yaml.safe_load(text)
-    by_name = without_secrets(dict.fromkeys(key.lstrip("-").split("."), value))
+    by_name = without_secrets(dict.fromkeys(key.lstrip("-").replace("__", ".").split("."), value))
     return next((str(hidden) for hidden in by_name.values() if hidden != value), text)

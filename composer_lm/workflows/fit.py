@@ -80,7 +80,7 @@ def _check_export_folder(recipe: Recipe) -> None:
         raise place.error(f"the model needs a folder of its own. Give one such as {folder / 'model'}.")
     models = [recipe.model.get(key) for key in ("pretrained_model_name_or_path", "pretrained_lora_id_or_path")]
     with place.blamed_for(InputError):
-        refuse_if_an_input(folder, [*models, recipe.distillation and recipe.distillation.teacher])
+        refuse_if_an_input(folder, [*models, recipe.distillation.teacher if recipe.distillation else None])
         _replaceable(recipe, folder, saved)
     folder.check_writable()
 
