@@ -52,7 +52,8 @@ class Budget:
         """Count one value. A list or a mapping has no text."""
         self.values += 1
         self.characters += len(place.key) + len(text)
-        self.interpolations += text.count("${")
+        if "${" in text:  # parsing it takes as long for a few words as for a short interpolation
+            self.interpolations += max(text.count("${"), len(text) // 40)
         for used, limit, what in (
             (depth, DEPTH, "levels of nesting"),
             (self.values, VALUES, "values"),

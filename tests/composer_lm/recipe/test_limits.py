@@ -28,6 +28,7 @@ TOO_LARGE = {
     "doubling text": levels("x" * 1000, "${.aM}${.aM}", 60),
     "doubling lists": levels(str([0] * 500), "['${..aM}', '${..aM}']", 25),
     "doubling by a resolver": levels("x" * 10000, "${oc.select:.aM}${oc.select:.aM}", 60),
+    "one long interpolation": levels(f"${{oc.env:A,{'a ' * 110_000}}}", "", 1),
     "nesting": f"variables: {'[' * 600}{']' * 600}",
     "bytes": "#" * limits.FILE_BYTES,
 }
