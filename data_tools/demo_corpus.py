@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from data_tools.common.storage import Store
+
 
 def documents() -> Iterator[str]:
     yield from topics.values()
@@ -17,7 +19,6 @@ def documents() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    out = Path(sys.argv[1])
-    if not out.exists():
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents()))
+    out = Store(sys.argv[1])
+    if not out.version():
+        out.write_if("".join(json.dumps({"text": text}) + "\n" for text in documents()).encode(), None)

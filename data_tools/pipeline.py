@@ -71,6 +71,8 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
     if options.val_count and not read_options.label_field:
         raise InputError("--val-count is for labelled rows. Give --val-fraction instead, or --label-field.")
     destination, workers = Destination(str(out)), options.workers or usable_cores()
+    if options.overwrite:
+        destination.refuse_foreign_files()
 
     with tempfile.TemporaryDirectory(prefix="composer-lm-") as scratch, executor(workers, options.scheduler) as encode:
         by_split = {"train": inputs, "val": options.val or [], "test": options.test or []}
@@ -156,9 +158,7 @@ def _write(
         engine = choose_engine(tokenizer, survey.bytes) if survey.kind == "text" else REFERENCE
         journal = Journal(settings, info.fingerprint, engine)
     while True:
-        destination.begin(journal)
-        for name in Store(str(saved)).files():
-            (out / "tokenizer" / name).upload(saved / name)
+        destination.begin(journal, saved)
         try:
             splits = _run_stages(survey, tokenizer, info, encode_all, out, journal)
             break

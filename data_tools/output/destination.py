@@ -1,24 +1,17 @@
-"""The output folder: which files there are the converter's own, and whether to reuse, resume or replace them."""
+"""The output folder: whether to reuse, resume or replace the conversion there. No other file is ever touched."""
 
-import json
-import re
 from pathlib import Path
 from typing import Any
 
 from data_tools.common.errors import InputError
+from data_tools.common.ownership import not_ours
 from data_tools.common.storage import Store
+from data_tools.output.inventory import TOKENIZER_LIST, Inventory, list_tokenizer
 from data_tools.output.journal import Journal
 from data_tools.output.manifest import FILENAME, UNFINISHED, Manifest
 from data_tools.output.shards import list_shards
 
-_OWN_FILE = re.compile(
-    r"""(manifest|unfinished)\.json
-    | (train|val|test) / (index\.json | shard\.\d{5,}\.mds)
-    | tokenizer / ( (tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json | (vocab|merges)\.txt
-                  | (tokenizer|spiece|spm|sentencepiece\.bpe)\.model | chat_template\.(jinja|json) )""",
-    re.VERBOSE,
-)
-_HALF_WRITTEN = re.compile(r"(.*/|)\.([^/]+)\.[0-9a-f]{8}\.tmp")  # what a kill leaves of an atomic write
+_FIX = "choose another --out."
 
 
 class Destination:
@@ -26,12 +19,14 @@ class Destination:
         self.store = Store(location)
         if not location or (not self.store.is_remote and self.store.path.is_file()):
             raise InputError(f"--out '{location}' is not a folder. Give a folder or a URL.")
-        self.own_files = {name: size for name, size in self.store.files().items() if _is_own(name)}
-        if FILENAME in self.own_files and _is_foreign((self.store / FILENAME).read()):
-            raise InputError(f"{self.store / FILENAME} was not written by this converter. Choose another --out.")
-        self.journal = Journal.read(self.store) if UNFINISHED in self.own_files else None
-        if UNFINISHED in self.own_files and not self.journal:
-            raise InputError(f"{self.store / UNFINISHED} was not written by this converter. Choose another --out.")
+        found = Inventory.take(self.store)
+        self.own_files, self.journal, self._foreign = found.own, found.journal, found.foreign
+        if FILENAME not in self.own_files:  # a finished conversion may be up to date, and then nothing is written
+            self.refuse_foreign_files()
+
+    def refuse_foreign_files(self) -> None:
+        if self._foreign:
+            raise not_ours(self.store / self._foreign[0], _FIX)
 
     def owns(self, path: Path) -> bool:
         """Whether a local file is our output, which must not become input when --out lies inside an input folder."""
@@ -43,16 +38,23 @@ class Destination:
     def earlier_conversion(self) -> Manifest | None:
         """The finished conversion that is here, if any. Files that neither it nor a journal explains are refused."""
         if FILENAME not in self.own_files:
-            unexplained = [name for name in self.own_files if _OWN_FILE.fullmatch(name)]
+            unexplained = [name for name in self.own_files if not name.endswith(".tmp")]
             if unexplained and not self.journal:
-                raise self._refusal(f"part of a conversion, or another program's files ({unexplained[0]})")
+                raise self._refusal(f"part of a conversion ({unexplained[-1]})")
             return None
-        manifest = Manifest.read(self.store)
         sizes = {self.store / name: size for name, size in self.own_files.items()}
-        for split in manifest.splits:
-            for shard in list_shards(self.store, split, manifest):
-                if sizes.get(shard.file) != shard.size:
-                    raise self._refusal(f"a conversion in which {shard.file} is missing or damaged")
+        try:
+            manifest = Manifest.read(self.store)
+        except InputError:
+            raise self._refusal(f"a conversion whose {FILENAME} is damaged, or is from a later release") from None
+        try:
+            shards = [shard for split in manifest.splits for shard in list_shards(self.store, split, manifest)]
+        except InputError:
+            self.refuse_foreign_files()
+            raise
+        for shard in shards:
+            if sizes.get(shard.file) != shard.size:
+                raise self._refusal(f"a conversion in which {shard.file} is missing or damaged")
         if "tokenizer/tokenizer.json" not in self.own_files:
             raise self._refusal("a conversion that has lost its tokenizer")
         return manifest
@@ -71,11 +73,15 @@ class Destination:
         is_same = (journal.settings, journal.fingerprint) == (settings, fingerprint)
         return journal if is_same and journal.files().items() <= self.own_files.items() else None
 
-    def begin(self, journal: Journal) -> None:
-        """Save the journal, and remove the converter's other files, except the shards that the journal lists."""
+    def begin(self, journal: Journal, tokenizer: Path | None = None) -> None:
+        """Save the journal, remove our other files but for the shards that it lists, and store a saved tokenizer."""
         store = self.store.patient()
+        found = Inventory.take(store)  # anew, as a survey can take hours
+        self._foreign = found.foreign
+        self.refuse_foreign_files()
+        names = _tokenizer_files(store, tokenizer, found) if tokenizer else []
         journal.write(store)
-        stale = set(filter(_is_own, store.files())) - {UNFINISHED, *journal.files()}
+        stale = set(found.own) - {UNFINISHED, *journal.files(), *([TOKENIZER_LIST] if tokenizer else [])}
         # The manifest goes first, so that an interruption cannot leave something that looks complete.
         for name in sorted(stale, key=lambda name: name != FILENAME):
             (store / name).remove()
@@ -83,6 +89,10 @@ class Destination:
             for folder in {(self.store / name).path.parent for name in stale if "/" in name}:
                 if not folder.is_symlink() and not any(folder.iterdir()):
                     folder.rmdir()
+        if tokenizer:
+            list_tokenizer(store, names)
+            for name in names:
+                (store / "tokenizer" / name).upload(tokenizer / name)
 
     def finish(self, manifest: Manifest) -> None:
         manifest.write(self.store.patient())
@@ -92,20 +102,19 @@ class Destination:
         (self.store.patient() / UNFINISHED).remove()
 
     def _refusal(self, content: str) -> InputError:
+        self.refuse_foreign_files()  # --overwrite would not help
         return InputError(
             f"{self.store} already holds {content}. Add --overwrite to replace it, or choose another --out."
         )
 
 
-def _is_own(name: str) -> bool:
-    if match := _HALF_WRITTEN.fullmatch(name):
-        name = match[1] + match[2]
-    return bool(_OWN_FILE.fullmatch(name))
-
-
-def _is_foreign(manifest: bytes) -> bool:
-    try:
-        fields = json.loads(manifest)
-    except ValueError:
-        return False  # it may be ours, damaged
-    return not (isinstance(fields, dict) and "format_version" in fields)
+def _tokenizer_files(out: Store, saved: Path, found: Inventory) -> list[str]:
+    """The files to store. Some tokenizers have files with names of their own, which nothing could check earlier."""
+    names = []
+    for name in Store(str(saved)).files():
+        file = out / "tokenizer" / name
+        if f"tokenizer/{name}" in found.own or not file.version():
+            names.append(name)
+        elif file.read() != (saved / name).read_bytes():
+            raise not_ours(file, _FIX)
+    return names

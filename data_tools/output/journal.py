@@ -81,5 +81,5 @@ class Journal:
             journal = cls(**json.loads((out / UNFINISHED).read()))
             tallies: dict[str, Any] = journal.tallies
             return replace(journal, tallies={split: Tally(**tally) for split, tally in tallies.items()})
-        except (FileNotFoundError, ValueError, TypeError):
+        except (FileNotFoundError, ValueError, TypeError, AttributeError):
             return None

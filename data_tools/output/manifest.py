@@ -80,5 +80,7 @@ class Manifest:
                 f"There are no finished shards at {shards}: it has no {FILENAME}. Make them with:\n"
                 f"  python data_tools/convert.py CORPUS --out {shards} --tokenizer bpe:4096 --seq-len 256"
             ) from None
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{file} is damaged ({error!r}). Convert the corpus again with --overwrite.") from None
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{file} is damaged, or is another program's ({error!r}). Convert the corpus again."
+            ) from None

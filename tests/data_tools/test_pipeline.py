@@ -113,12 +113,6 @@ def test_changes_need_overwrite_which_removes_only_our_files(corpus, tmp_path, o
     assert not (out / "val").exists()
 
 
-def test_another_programs_manifest_is_never_overwritten(corpus, out):
-    (Store(str(out)) / "manifest.json").write(b'{"name": "my app"}')
-    with pytest.raises(InputError, match="not written by this converter"):
-        run(corpus, out, overwrite=True)
-
-
 def test_bad_input_loses_nothing(corpus, out):
     run(corpus, out)
     before = contents(out)

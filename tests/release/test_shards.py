@@ -41,6 +41,18 @@ def test_a_released_command_writes_the_same_shards(project, name):
     assert_same_shards("again", RELEASED[f"shards/{name}"])
 
 
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_released_conversion_can_be_overwritten(project, is_finished):
+    name, folder = next(iter(CONVERSIONS)), "unfinished/shards"
+    if is_finished:
+        folder = f"shards/{list(CONVERSIONS)[-1]}"
+    else:
+        with tarfile.open(HERE / "conversion.tar.xz") as archive:
+            archive.extractall("unfinished", filter="data")
+    command(f"convert {CONVERSIONS[name]} --out {folder} --overwrite")
+    assert_same_shards(folder, RELEASED[f"shards/{name}"])
+
+
 def test_a_killed_conversion_keeps_its_shard_and_ends_with_the_same_bytes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with tarfile.open(HERE / "conversion.tar.xz") as archive:
