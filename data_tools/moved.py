@@ -37,6 +37,7 @@ MOVED = {
     "data_tools.selection:Reading": "data_tools.filters.selection:FilteredCorpus",
     "data_tools.shards": "data_tools.output.shards",
     "data_tools.shards:MEND": "data_tools.output.shards:HOW_TO_FIX",
+    "data_tools.common.mds:FixedRows": "data_tools.retired",
     "data_tools.storage": "data_tools.common.storage",
     "data_tools.survey": "data_tools.filters.survey",
     "data_tools.threads": "data_tools.common.cores",

@@ -4,13 +4,17 @@ The `write_shard` parameters once chose the process that writes a shard. There i
 """
 
 import json
+import os
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from data_tools.common.mds import Entry, Rows, encode_shard
+import numpy as np
+
+from data_tools.common.mds import Entry, Rows, encode_shard, rows_start
 from data_tools.common.storage import Store
 from data_tools.output.journal import Journal, Tally
 from data_tools.output.labelled_rows import pack_labelled
@@ -24,6 +28,20 @@ WriteShard = Callable[[Rows, Path], Entry]
 class Preparation(Preparer):
     survey = cached_property(Preparer.run_survey)
     tokenizer = cached_property(lambda self: self._tokenizer or self.make_tokenizer(self.survey))
+
+
+class FixedRows:
+    """An open shard that reads any row with one system call. It has no file position, so forked workers share it."""
+
+    def __init__(self, path: Path, shard: Entry, layout: np.dtype) -> None:
+        self.layout, self.start = layout, rows_start(shard, layout)
+        self.file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.file)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        size = self.layout.itemsize
+        row = np.frombuffer(os.pread(self.file, size, self.start + index * size), self.layout)[0]
+        return {name: row[name] for name in self.layout.names or ()}
 
 
 class SplitsWriter:

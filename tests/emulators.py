@@ -113,7 +113,7 @@ class _Oci(BaseHTTPRequestHandler):
         if not key:
             keys = sorted(key for key in objects if key.startswith(query.get("prefix", "")))
             keys = [key for key in keys if key >= query.get("start", "")]
-            page = [{"name": key, "size": len(objects[key][0])} for key in keys[:2]]
+            page = [{"name": key, "size": len(objects[key][0]), "etag": objects[key][1]["etag"]} for key in keys[:2]]
             return 200, {"objects": page, "nextStartWith": keys[2] if keys[2:] else None}, {}
         if self.command == "PUT":
             return self.store(key, body, {name: value for name, value in self.headers.items() if "opc-meta" in name})

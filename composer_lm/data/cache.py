@@ -4,8 +4,7 @@ The folder itself is the only state, and a lock is released when its holder dies
 runs can share a cache, and a killed one leaves nothing that could stop the next.
 """
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,17 +15,28 @@ def locked(shard: Path) -> BaseFileLock:
     return FileLock(shard.with_name(f".{shard.name}.lock"))
 
 
-class ShardCache:
-    """The shards in `folders`, together kept under `limit` bytes by removing those longest unused."""
+def _last_use(shard: Path) -> Path:
+    """An empty file that is touched in the shard's place, whose own times tell its readers that it is unchanged."""
+    return shard.with_name(f".{shard.name}.used")
 
-    def __init__(self, folders: list[Path], limit: int | None) -> None:
-        self.folders = set(folders)
+
+class ShardCache:
+    """The shards in `folders`, together kept under `limit` bytes by removing those longest unused.
+
+    With `shards`, those are the only files that are ever removed.
+    """
+
+    def __init__(self, folders: list[Path], limit: int | None, shards: Collection[Path] | None = None) -> None:
+        self.shards = shards
+        self.folders = set(folders) | {shard.parent for shard in shards or ()}
         self.limit = limit
 
     def ensure(self, shard: Path, size: int, fetch: Callable[[], None]) -> None:
         """Call `fetch` unless the shard is here, or another process brings it while we wait."""
-        with suppress(FileNotFoundError):
-            return os.utime(shard)
+        if shard.exists():
+            if self.limit is not None:
+                _last_use(shard).touch()
+            return
         with locked(shard):
             if not shard.exists():
                 for abandoned in shard.parent.glob(f".{shard.name}*.tmp"):
@@ -34,19 +44,21 @@ class ShardCache:
                 self._make_room(size)
                 fetch()
                 self._make_room(0)  # others may have been fetching too
-        return None
 
     def _make_room(self, size: int) -> None:
         if self.limit is None:
             return
         shards = []
         for path in (path for folder in self.folders for path in folder.glob("[!.]*.mds*")):
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                shards.append((status.st_mtime_ns, status.st_size, path))
+            if self.shards is None or path in self.shards:
+                with suppress(FileNotFoundError):
+                    status, use = path.stat(), _last_use(path)
+                    used = max(status.st_mtime_ns, use.stat().st_mtime_ns if use.exists() else 0)
+                    shards.append((used, status.st_size, path))
         excess = sum(taken for _, taken, _ in shards) + size - self.limit
         for _, taken, path in sorted(shards):
             if excess <= 0:
                 break
             path.unlink(missing_ok=True)
+            _last_use(path).unlink(missing_ok=True)
             excess -= taken

@@ -4,8 +4,8 @@ import json
 import os
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import xxhash
@@ -27,6 +27,7 @@ class Source:
     manifest: Manifest
     index: bytes  # the split's index.json
     cache: Path | None  # where downloaded or decompressed shards go; None if they are read in place
+    versions: dict[str, str] = field(default_factory=dict)  # at the start, of the shards that have no hash
 
     @classmethod
     def find(
@@ -45,7 +46,9 @@ class Source:
                 raise
             manifest = describe_foreign(origin, index, tokenizer)
             is_packed = any(shard["zip_data"] for shard in json.loads(index)["shards"])
-            return cls(root, origin, manifest, index, _cache(local, index) if remote or is_packed else None)
+            versions = _versions(origin, index)
+            cache = _cache(local, origin, index, versions) if remote or is_packed else None
+            return cls(root, origin, manifest, index, cache, versions)
         if split is None or split not in manifest.splits:
             raise MissingSplit(
                 f"{root} has no split '{split}'. {did_you_mean(split, manifest.splits)} "
@@ -56,7 +59,9 @@ class Source:
             json.loads(index)
         except (FileNotFoundError, ValueError):
             raise InputError(f"{root / split}/index.json is missing or damaged. Convert the corpus again.") from None
-        return cls(root, root / split, manifest, index, _cache(local, index) if remote else None)
+        versions = _versions(root / split, index)
+        cache = _cache(local, root / split, index, versions) if remote else None
+        return cls(root, root / split, manifest, index, cache, versions)
 
     @property
     def folder(self) -> Path:
@@ -105,9 +110,32 @@ class Source:
             )
 
 
-def _cache(local: str | None, index: bytes) -> Path:
+def stored_name(shard: dict[str, Any]) -> str:
+    """The shard's file at the origin, where it may be compressed."""
+    return (shard["zip_data"] or shard["raw_data"])["basename"]
+
+
+def _versions(origin: Store, index: bytes) -> dict[str, str]:
+    """An index without hashes can be the same for other content, so the files' versions stand for that."""
+    try:
+        shards = json.loads(index)["shards"]
+        names = [stored_name(shard) for shard in shards if not shard["raw_data"]["hashes"]]
+    except (KeyError, TypeError):  # `plan` makes up an index for data that is absent
+        return {}
+    try:
+        listed = origin.versions() if names else {}
+    except InputError:  # some buckets can be read and not listed
+        return {}
+    return {name: listed[name] for name in names if listed.get(name)}
+
+
+def _cache(local: str | None, origin: Store, index: bytes, versions: dict[str, str]) -> Path:
     """The cache folder. It is named by its content, so that it is never stale, nor mistaken for a corpus."""
+    for shard in json.loads(index)["shards"]:
+        name = PurePosixPath(shard["raw_data"]["basename"])
+        if name.is_absolute() or ".." in name.parts:
+            raise InputError(f"{origin}/index.json names a shard outside its folder, {name}. Convert the corpus again.")
     base = Path(local).expanduser() if local else None
     if base is None or (base.exists() and not os.access(base, os.W_OK)):
         base = Path(tempfile.gettempdir(), f"composer-lm-{os.getuid()}")
-    return base / f"cache-{xxhash.xxh64_hexdigest(index)}"
+    return base / f"cache-{xxhash.xxh64_hexdigest(index + ''.join(versions.values()).encode())}"

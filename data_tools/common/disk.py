@@ -29,9 +29,12 @@ def sync(path: Path) -> None:
 
 def version_of(path: Path) -> str | None:
     try:
-        status = path.stat()
+        return version_from(path.stat())
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def version_from(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_mtime_ns}"
 
 

@@ -5,12 +5,9 @@ sizes of its variable-size columns, and then all its columns in order of name. C
 """
 
 import json
-import os
 import re
-import weakref
 from collections.abc import Iterator
 from itertools import pairwise
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -34,20 +31,6 @@ def row_layout(shard: Entry) -> np.dtype | None:
 def rows_start(shard: Entry, layout: np.dtype) -> int:
     """The offset of the first sample, in a shard whose samples all have this layout."""
     return shard["raw_data"]["bytes"] - shard["samples"] * layout.itemsize
-
-
-class FixedRows:
-    """An open shard that reads any row with one system call. It has no file position, so forked workers share it."""
-
-    def __init__(self, path: Path, shard: Entry, layout: np.dtype) -> None:
-        self.layout, self.start = layout, rows_start(shard, layout)
-        self.file = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.file)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        size = self.layout.itemsize
-        row = np.frombuffer(os.pread(self.file, size, self.start + index * size), self.layout)[0]
-        return {name: row[name] for name in self.layout.names or ()}
 
 
 def read_samples(file: IO[bytes], shard: Entry) -> Iterator[dict[str, bytes]]:

@@ -24,7 +24,7 @@ import tenacity
 from data_tools.common import disk
 from data_tools.common.buckets import clients, transfers
 from data_tools.common.buckets.address import Address
-from data_tools.common.buckets.bucket import Bucket, Denied, Expired, NoBucket, Outage, RequestError
+from data_tools.common.buckets.bucket import Bucket, Denied, Expired, NoBucket, Outage, RequestError, Status
 from data_tools.common.disk import replacing, sync
 from data_tools.common.errors import Failure, InputError
 
@@ -155,15 +155,11 @@ class Store:
 
     def files(self) -> dict[str, int]:
         """The size of every file below this folder, by relative name, in order. Empty if there is no such folder."""
-        found: dict[str, int] = {}
-        if self.is_remote:
-            self._at_each_key("list", lambda request, key: found.update(transfers.listing(request, key)))
-        else:
-            for folder, _, names in os.walk(self.path, onerror=_raise_unless_absent):
-                for path in (Path(folder, name) for name in names):
-                    with suppress(FileNotFoundError):  # removed since the listing
-                        found[path.relative_to(self.path).as_posix()] = path.stat().st_size
-        return dict(sorted(found.items()))
+        return {name: status.size for name, status in self._listing().items()}
+
+    def versions(self) -> dict[str, str]:
+        """As `files`, with the `version` of each."""
+        return {name: status.version for name, status in self._listing().items()}
 
     def remove(self) -> None:
         """Delete this file, if it is there."""
@@ -191,6 +187,18 @@ class Store:
     @property
     def _address(self) -> Address:
         return Address.parse(self.url)
+
+    def _listing(self) -> dict[str, Status]:
+        found: dict[str, Status] = {}
+        if self.is_remote:
+            self._at_each_key("list", lambda request, key: found.update(transfers.listing(request, key)))
+        else:
+            for folder, _, names in os.walk(self.path, onerror=_raise_unless_absent):
+                for path in (Path(folder, name) for name in names):
+                    with suppress(FileNotFoundError):  # removed since the listing
+                        file = path.stat()
+                        found[path.relative_to(self.path).as_posix()] = Status(disk.version_from(file), file.st_size)
+        return dict(sorted(found.items()))
 
     def _get(self, file: BinaryIO) -> None:
         address = self._address

@@ -51,7 +51,9 @@ def read_unpacked(folder: Store, shard: dict[str, Any]) -> bytes:
     try:
         return decompress(shard["compression"], file.read())
     except FileNotFoundError:
-        raise InputError(f"The shard {file} is missing. Restore it, or convert the corpus again.") from None
+        raise InputError(
+            f"The shard {file} is missing. Is the dataset being converted again? If not, restore it or convert again."
+        ) from None
 
 
 def _first_row(folder: Store, shard: dict[str, Any], encoding: str) -> Any:

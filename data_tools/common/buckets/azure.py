@@ -68,11 +68,13 @@ class Azure(Bucket):
         download = self._container.download_blob(key, start, length, decompress=False)
         return download.readall(), download.properties.etag
 
-    def page(self, prefix: str, token: str | None) -> tuple[dict[str, int], str | None]:
+    def page(self, prefix: str, token: str | None) -> tuple[dict[str, Status], str | None]:
         pages: Any = self._container.list_blobs(prefix or None, include=["metadata"]).by_page(token)
         # An account with a hierarchical namespace lists each folder as an empty blob.
         blobs = [blob for blob in next(pages) if (blob.metadata or {}).get("hdi_isfolder") != "true"]
-        return {blob.name: blob.size for blob in blobs}, pages.continuation_token
+        quoted = '"{}"'.format  # only in a listing does a tag lack its quotes
+        objects = {blob.name: Status(quoted(blob.etag.strip('"')), blob.size) for blob in blobs}
+        return objects, pages.continuation_token
 
     def delete(self, key: str) -> None:
         self._container.delete_blob(key)

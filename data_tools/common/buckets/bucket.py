@@ -67,7 +67,7 @@ def content_md5(data: bytes) -> str:
 class Status(NamedTuple):
     version: str
     size: int
-    write_id: str | None
+    write_id: str | None = None  # a listing leaves it out
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ class Bucket(ABC):
         """Up to `length` bytes, and the version that they are from."""
 
     @abstractmethod
-    def page(self, prefix: str, token: str | None) -> tuple[dict[str, int], str | None]:
-        """The sizes of some objects by key, and the token for the next page if there is one."""
+    def page(self, prefix: str, token: str | None) -> tuple[dict[str, Status], str | None]:
+        """Some objects by key, and the token for the next page if there is one."""
 
     @abstractmethod
     def delete(self, key: str) -> None: ...

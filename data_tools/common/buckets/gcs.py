@@ -62,9 +62,10 @@ class Gcs(Bucket):
         data = blob.download_as_bytes(start=start, end=start + length - 1, raw_download=True, **self._once)
         return data, str(blob.generation or self.status(key).version)  # emulators leave it out
 
-    def page(self, prefix: str, token: str | None) -> tuple[dict[str, int], str | None]:
+    def page(self, prefix: str, token: str | None) -> tuple[dict[str, Status], str | None]:
         listing = self._bucket.list_blobs(prefix=prefix, page_token=token, **self._once)
-        return {blob.name: blob.size for blob in next(listing.pages)}, listing.next_page_token
+        objects = {blob.name: Status(str(blob.generation), blob.size) for blob in next(listing.pages)}
+        return objects, listing.next_page_token
 
     def delete(self, key: str) -> None:
         self._bucket.delete_blob(key, **self._once)

@@ -65,9 +65,9 @@ class Oci(Bucket):
             raise Outage("the connection was cut")
         return data, answer.headers["etag"]
 
-    def page(self, prefix: str, token: str | None) -> tuple[dict[str, int], str | None]:
-        listing = self._client.list_objects(*self._bucket, prefix=prefix, start=token, fields="name,size").data
-        return {entry.name: entry.size for entry in listing.objects}, listing.next_start_with
+    def page(self, prefix: str, token: str | None) -> tuple[dict[str, Status], str | None]:
+        listing = self._client.list_objects(*self._bucket, prefix=prefix, start=token, fields="name,size,etag").data
+        return {entry.name: Status(entry.etag, entry.size) for entry in listing.objects}, listing.next_start_with
 
     def delete(self, key: str) -> None:
         self._client.delete_object(*self._bucket, key)

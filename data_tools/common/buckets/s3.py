@@ -92,12 +92,11 @@ class S3(Bucket):
         answer = self._client.get_object(**self._bucket, Key=key, Range=f"bytes={start}-{start + length - 1}")
         return answer["Body"].read(), answer["ETag"]
 
-    def page(self, prefix: str, token: str | None) -> tuple[dict[str, int], str | None]:
+    def page(self, prefix: str, token: str | None) -> tuple[dict[str, Status], str | None]:
         after = {"ContinuationToken": token} if token else {}
         answer = self._client.list_objects_v2(**self._bucket, Prefix=prefix, **after)
-        return {entry["Key"]: entry["Size"] for entry in answer.get("Contents", [])}, answer.get(
-            "NextContinuationToken"
-        )
+        objects = {entry["Key"]: Status(entry.get("ETag", ""), entry["Size"]) for entry in answer.get("Contents", [])}
+        return objects, answer.get("NextContinuationToken")
 
     def delete(self, key: str) -> None:
         self._client.delete_object(**self._bucket, Key=key)

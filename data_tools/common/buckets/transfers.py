@@ -14,7 +14,16 @@ from typing import Any, BinaryIO, Protocol, TypeVar
 
 from data_tools.common.buckets import clients
 from data_tools.common.buckets.address import Address
-from data_tools.common.buckets.bucket import Bucket, Conflict, NoBucket, PastTheEnd, RequestError, Unsupported, Write
+from data_tools.common.buckets.bucket import (
+    Bucket,
+    Conflict,
+    NoBucket,
+    PastTheEnd,
+    RequestError,
+    Status,
+    Unsupported,
+    Write,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -73,13 +82,13 @@ def version_of(request: Request, key: str) -> str | None:
         return None
 
 
-def listing(request: Request, folder: str) -> dict[str, int]:
-    """The size of each object below the folder, by relative name. The markers of folders are left out."""
-    found: dict[str, int] = {}
+def listing(request: Request, folder: str) -> dict[str, Status]:
+    """Each object below the folder, by relative name. The markers of folders are left out."""
+    found: dict[str, Status] = {}
     prefix, token = folder and f"{folder}/", None
     while True:
         page, token = request(methodcaller("page", prefix, token))
-        found |= {key.removeprefix(prefix): size for key, size in page.items() if not key.endswith(_MARKERS)}
+        found |= {key.removeprefix(prefix): status for key, status in page.items() if not key.endswith(_MARKERS)}
         if not token:
             return found
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from streaming import MDSWriter
 
-from data_tools.common.mds import FixedRows, encode_shard, read_samples, row_layout
+from data_tools.common.mds import encode_shard, read_samples, row_layout
+from data_tools.retired import FixedRows
 
 
 def written_by_streaming(folder, columns, samples):

@@ -21,6 +21,7 @@ def test_files_come_back_as_written(store, tmp_path):
     assert (tmp_path / "down/two").read_bytes() == b"12345"
     assert store.files() == {"a/one": 3, "a/two": 5, "ab": 0}
     assert (store / "a").files() == {"one": 3, "two": 5}
+    assert store.versions()["ab"] == (store / "ab").version()
 
 
 def test_removing_a_folder_spares_names_that_only_begin_alike(store):
