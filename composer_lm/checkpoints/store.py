@@ -54,6 +54,12 @@ def shared_beside(checkpoint: Store) -> Store:
     return replace(checkpoint, url=checkpoint.place.rpartition("/")[0] or "/") / SHARED
 
 
+def stored_files(checkpoint: Store, record: Record) -> dict[str, Store]:
+    """Where each file of a checkpoint is, by its name in a copy that holds the shared ones too."""
+    shared = shared_beside(checkpoint)
+    return {name: checkpoint / name for name in record.files} | {f"{SHARED}/{n}": shared / n for n in record.shared}
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A verified checkpoint on the local disk."""
@@ -70,41 +76,38 @@ class Checkpoint:
 
         Given a folder of sharded state, `needed` names the files in it that will be read. The others are left out.
         """
-        path, shared = scratch if folder.is_remote else folder.path, shared_beside(folder)
+        path = scratch if folder.is_remote else folder.path
         try:
             record = Record.decode(data := (folder / FILENAME).read())
         except FileNotFoundError:
             raise Damaged(f"{FILENAME} is missing") from None
-        files = {name: (folder / name, measures) for name, measures in record.files.items()}
-        files |= {f"{SHARED}/{n}": (shared / n, measures) for n, measures in record.shared.items() if not is_history(n)}
-
-        def on_disk(name: str) -> Path:
-            return path / name if folder.is_remote else files[name][0].path
+        frozen = {f"{SHARED}/{name}": measures for name, measures in record.shared.items() if not is_history(name)}
+        expected, stored = record.files | frozen, stored_files(folder, record)
+        local = {name: path / name if folder.is_remote else stored[name].path for name in expected}
 
         def get(name: str) -> None:
-            _verify(name, *files[name], on_disk(name))
+            _verify(name, stored[name], local[name], expected[name])
 
-        shards = [name for name in files if needed and name.endswith(".distcp")]
-        in_parallel(get, (name for name in files if name not in shards))
+        shards = {name for name in expected if needed and name.endswith(".distcp")}
+        in_parallel(get, (name for name in expected if name not in shards))
         if needed:
-            folders = (on_disk(name).parent for name in files if name.endswith("/.metadata"))
+            folders = (file.parent for file in local.values() if file.name == ".metadata")
             wanted = {each / name for each in folders for name in needed(each)}
-            in_parallel(get, (name for name in shards if on_disk(name) in wanted))
+            in_parallel(get, (name for name in shards if local[name] in wanted))
         if folder.is_remote:
             (path / FILENAME).write_bytes(data)
-        return cls(record, path, shared)
+        return cls(record, path, shared_beside(folder))
 
 
-def _verify(name: str, stored: Store, expected: dict[str, Any], path: Path) -> None:
+def _verify(name: str, stored: Store, path: Path, expected: dict[str, Any]) -> None:
     try:
         if stored.is_remote:
             stored.patient().download(path)
         found = measure(path)
     except FileNotFoundError:
-        advice = (
-            f", which holds its frozen weights and must be copied with it, is missing from {stored.url[: -len(name)]}"
-        )
-        raise Damaged(f"{name}{advice if name.startswith(f'{SHARED}/') else ' is missing'}") from None
+        if name.startswith(f"{SHARED}/"):
+            raise Damaged(f"{stored} is missing, which holds its frozen weights and must be copied with it") from None
+        raise Damaged(f"{name} is missing") from None
     if found["bytes"] != expected["bytes"]:
         raise Damaged(f"{name} has {found['bytes']:,} bytes, not {expected['bytes']:,}")
     if found != expected:

@@ -21,6 +21,7 @@ from pydantic import PositiveFloat
 from composer_lm import compat
 from composer_lm.checkpoints.artifacts import aliases, artifact_name, default_project, import_wandb, is_logged_in
 from composer_lm.checkpoints.record import FILENAME, Record
+from composer_lm.checkpoints.store import stored_files
 from composer_lm.distributed.signals import Preempted
 from composer_lm.loggers.backlog import Backlog
 from composer_lm.loggers.origin import Identity, code_files, command
@@ -206,11 +207,11 @@ class WandB(Tracker):
             return
         try:
             artifact = self.wandb.Artifact(artifact_name(self.entry["run_id"]), "model", metadata={"step": record.step})
-            for name in (*record.files, FILENAME):
+            for name, file in (stored_files(folder, record) | {FILENAME: folder / FILENAME}).items():
                 with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
-                    path = Path(scratch, "file") if folder.is_remote else (folder / name).path
+                    path = Path(scratch, "file") if folder.is_remote else file.path
                     if folder.is_remote:
-                        (folder / name).download(path)
+                        file.download(path)
                     artifact.add_file(str(path), name, skip_cache=True)
         except Exception as error:
             self.worker.report(error, f"The checkpoint {folder} is intact, but is not uploaded.")

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from composer_lm.checkpoints.attempt import OWNER
 from composer_lm.distributed.world import World
 from composer_lm.recipe.schema import Recipe
-from data_tools.common import ownership
 from data_tools.common.errors import InputError, import_extra
+from data_tools.common.ownership import not_ours
 from data_tools.common.storage import Store
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ def as_trial_if_asked(recipe: Recipe, world: World) -> Iterator[Recipe]:
     afresh = {"loggers": {}, "autoresume": False, "save_overwrite": True, "resume_from": None}
     for store in map(Store, places.values() if world.rank == 0 else ()):
         files = store.files()
-        if files and not files.keys() & {".lock", OWNER, ownership.FILENAME}:  # a killed trial leaves one of these
-            raise ownership.not_ours(store / next(iter(files)), "leave fast_dev_run out.")
+        if files and not any(name.startswith((".lock", OWNER, ".composer-lm")) for name in files):  # a killed trial's
+            raise not_ours(store / next(iter(files)), "leave fast_dev_run out.")
     try:
         yield recipe.model_copy(update=places | afresh)
     finally:
