@@ -11,21 +11,15 @@ from typing import IO, Any
 
 import xxhash
 
-from composer_lm.checkpoints.record import FILENAME, SHARED, Record, new_shared_folder
+from composer_lm.checkpoints.record import FILENAME, HISTORY, SHARED, Record, new_shared_folder
+from composer_lm.checkpoints.store import shared_beside
 from data_tools.common.storage import Store, replacing
 
 log = logging.getLogger(__name__)
 
-METRICS = "metrics.jsonl"
-TABLES = "tables.jsonl"
-HISTORY = (METRICS, TABLES)  # they grow with the run, and a resume resets them to the checkpoint's
 PART_BYTES = 256 * 1024
 
 Parts = dict[str, dict[str, Any]]  # as in a record's `shared`
-
-
-def is_history(name: str) -> bool:
-    return name.rpartition("/")[2] in HISTORY
 
 
 class History:
@@ -58,7 +52,7 @@ class History:
         return [*self.parts, *names]
 
 
-def restore(run_dir: Path, file: str, checkpoint: Path, shared: Store) -> Parts | None:
+def restore(run_dir: Path, file: str, checkpoint: Path, shared: Store | None) -> Parts | None:
     """Put one file back as the checkpoint has it. Returns the stored parts that it begins with; None if it has none."""
     has_record = (checkpoint / FILENAME).exists()
     record = Record.decode((checkpoint / FILENAME).read_bytes()) if has_record else None
@@ -67,6 +61,7 @@ def restore(run_dir: Path, file: str, checkpoint: Path, shared: Store) -> Parts 
     has_rest = rest.name in record.files if record else rest.exists()
     if not (parts or has_rest):
         return None
+    shared = shared or shared_beside(Store(str(checkpoint)))
     with replacing(run_dir / file) as scratch, scratch.open("wb") as whole, (run_dir / file).open("a+b") as earlier:
         earlier.seek(0)
         good = {name: part for name, part in parts.items() if _copy_part(earlier, shared / name, part, whole)}

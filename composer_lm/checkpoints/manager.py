@@ -12,8 +12,7 @@ from typing import Any
 from composer import Logger, State
 
 from composer_lm.checkpoints.attempt import Attempt, take_over
-from composer_lm.checkpoints.history import is_history
-from composer_lm.checkpoints.record import SHARED, Damaged, Record, new_shared_folder
+from composer_lm.checkpoints.record import SHARED, Damaged, Record, is_history, new_shared_folder
 from composer_lm.checkpoints.retention import Inventory, Retention
 from composer_lm.checkpoints.snapshot import Snapshot, fingerprints, frozen_weights
 from composer_lm.checkpoints.state_io import files_for_shards, load_state

@@ -14,6 +14,7 @@ from data_tools.common.errors import InputError
 FORMAT_VERSION = 2
 FILENAME = "record.json"
 SHARED = "shared"  # the folder, beside a run's checkpoints, of the files that several of them have in common
+HISTORY = ("metrics.jsonl", "tables.jsonl")  # they grow with the run, and a resume resets them to the checkpoint's
 
 
 class Damaged(InputError):
@@ -66,3 +67,8 @@ def measure(path: Path) -> dict[str, Any]:
 def new_shared_folder(step: int) -> str:
     """Where a checkpoint's save puts files for later ones to share. No other save uses that name."""
     return f"{SHARED}/ba{step}-{uuid.uuid4().hex[:8]}"
+
+
+def is_history(name: str) -> bool:
+    """Whether a shared file is a part of the history. The others hold frozen weights."""
+    return name.rpartition("/")[2] in HISTORY

@@ -20,8 +20,8 @@ import yaml
 
 from composer_lm.checkpoints import history
 from composer_lm.checkpoints.attempt import Attempt
-from composer_lm.checkpoints.history import HISTORY, METRICS, TABLES
-from composer_lm.checkpoints.store import has_checkpoint, shared_beside
+from composer_lm.checkpoints.record import HISTORY
+from composer_lm.checkpoints.store import has_checkpoint
 from composer_lm.recipe.secrets import without_secrets
 from data_tools.common.errors import InputError
 from data_tools.common.ownership import OwnFiles, not_ours
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECIPE = "recipe.yaml"
+METRICS, TABLES = HISTORY
 SUMMARY = "summary.json"
 REPORT = "report.html"
 FILES = (RECIPE, METRICS, TABLES, REPORT, SUMMARY)
@@ -90,9 +91,7 @@ class RunFolder:
         parts: history.Parts = {}
         for name in HISTORY:
             self._path_of(name)
-            stored = checkpoint and history.restore(
-                self.path, name, checkpoint, shared or shared_beside(Store(str(checkpoint)))
-            )
+            stored = history.restore(self.path, name, checkpoint, shared) if checkpoint else None
             if stored is not None:
                 parts |= stored
             elif name == METRICS:

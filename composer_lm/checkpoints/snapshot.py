@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_op
 from torch.distributed.tensor import DTensor
 
 from composer_lm import compat
-from composer_lm.distributed.wrappers import local, plain_name
+from composer_lm.distributed.wrappers import gathered, local, plain_name
 from data_tools.common.errors import Failure
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def _on_host(content: dict[str, Any], is_sharded: bool) -> dict[str, Any]:
 
     for tensor in tensors_in(content):
         if isinstance(tensor, DTensor) and not is_sharded:
-            whole = tensor.to(tensor.device_mesh.device_type).full_tensor()
+            whole = gathered(tensor.to(tensor.device_mesh.device_type))
             if is_kept:
                 copies[id(tensor)] = whole.to(
                     "cpu", copy=tensor.shape == local(tensor).shape
@@ -141,7 +141,8 @@ def fingerprints(model: torch.nn.Module, names: Collection[str]) -> dict[str, in
     """A sum of the bits of this rank's part of each weight, to notice a frozen one that something has changed."""
     if not names:
         return {}
-    weights, sums = get_model_state_dict(model), []
+    weights: dict[str, Any] = get_model_state_dict(model)
+    sums = []
     for name in names:
         data = local(weights[name]).flatten().view(torch.uint8)
         is_aligned = len(data) > 0 and len(data) % 8 == data.storage_offset() % 8 == 0

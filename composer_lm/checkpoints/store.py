@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from composer_lm.checkpoints import artifacts
-from composer_lm.checkpoints.history import is_history
-from composer_lm.checkpoints.record import FILENAME, SHARED, Damaged, Record, measure
+from composer_lm.checkpoints.record import FILENAME, SHARED, Damaged, Record, is_history, measure
 from data_tools.common.storage import Store
 
 T = TypeVar("T")

@@ -198,7 +198,7 @@ def record_start(job: Job, checkpoints: CheckpointStore | None, start: Start, pa
     earlier = job.folder.read_summary() if start.is_own and job.world.rank == 0 else {}
     resumes = max(resumes, earlier.get("resumed_from", []), key=len)  # some may never have reached a checkpoint
     if job.world.rank == 0:
-        stored = job.folder.restore_history(saved and saved.path, saved and saved.shared)
+        stored = job.folder.restore_history(saved.path, saved.shared) if saved else job.folder.restore_history(None)
         if parts.checkpointer and start.is_own:
             parts.checkpointer.history = History(job.folder.path, stored)
         if saved and is_over:
