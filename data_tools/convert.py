@@ -9,7 +9,7 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])  # as a script, the path starts inside the package
 
-from data_tools.common.console import exit_status, show_notes
+from data_tools.common.console import Parser, exit_status, show_notes
 from data_tools.common.flags import add_flags
 from data_tools.common.options import ConvertOptions
 from data_tools.inputs import options as reading
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     add_arguments(parser)
     args = parser.parse_args(argv)
     show_notes()

@@ -22,7 +22,7 @@ _PRELOADED = [
     "composer_lm.cli",
     "composer_lm.training.lifecycle",
     "composer_lm.workflows.export",
-    "s3fs",
+    "botocore.session",
 ]
 
 

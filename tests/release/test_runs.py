@@ -105,7 +105,7 @@ def test_a_released_sharded_run_resumes_and_repeats_on_two_ranks(project):
     run_to_the_end([*runs.launcher(2), "driver.py"], ranks=2)
     assert_resumed("runs/sharded", stored_rows, RELEASED["sharded resumed"])
     assert_as_released(read_run("fresh/sharded"), RELEASED["sharded fresh"])
-    assert len(list(Path("runs/sharded/checkpoints/ba12").rglob("*.distcp"))) == 2
+    assert len(list(Path("runs/sharded/checkpoints/ba12").rglob("__?_0.distcp"))) == 2
 
 
 @pytest.mark.faults

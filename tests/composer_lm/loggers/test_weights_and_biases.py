@@ -73,10 +73,11 @@ def logged(shards, tmp_path_factory):
     """A run that was resumed at step 5."""
     run_dir = tmp_path_factory.mktemp("logged")
     options = "loggers.wandb={project: p, entity: e, group: g, job_type: j, tags: [t], log_artifacts: true}"
+    frozen = "algorithms.embeddings_first.duration=7ba"  # so that the first checkpoint has shared files
     with pytest.MonkeyPatch.context() as patch:
         isolate(patch, tmp_path_factory.mktemp("home"))
         for duration in ("5ba", "10ba"):
-            runs.train(shards, run_dir, options, f"max_duration={duration}", "save_num_checkpoints_to_keep=1")
+            runs.train(shards, run_dir, options, frozen, f"max_duration={duration}", "save_num_checkpoints_to_keep=1")
         wandb.teardown()
     return run_dir
 

@@ -36,7 +36,7 @@ def test_one_prefix_holds_the_whole_run(shards, s3, proxy):
 
 
 def test_a_store_that_refuses_the_run_files_costs_no_training(shards, finished, s3, proxy, caplog):
-    proxy.rule = lambda method, path: 403 if path.endswith("report.html") else None
+    proxy.rule = lambda method, path: 403 if method == "PUT" and path.endswith("report.html") else None
     with pytest.raises(InputError, match="access is denied"):
         runs.train(shards, "run", f"save_folder={s3}")
     assert "are behind" in caplog.text
