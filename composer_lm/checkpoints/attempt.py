@@ -53,7 +53,10 @@ def check_run_name(store: Store, run_name: str) -> None:
     """Refuse a folder that another run has used. One that was moved or copied here may take a new name."""
     owner = read_owner(store)
     if owner.get("place") == store.place and owner["run_name"] != run_name:
-        raise InputError(f"{store} belongs to the run '{owner['run_name']}'. Give this one its own save_folder.")
+        raise InputError(
+            f"{store} belongs to the run '{owner['run_name']}'. Give this one its own save_folder. "
+            f"If you have deleted that run, delete {store / OWNER} too."
+        )
 
 
 def take_over(store: Store, run_name: str, may_rename: bool = False) -> str:

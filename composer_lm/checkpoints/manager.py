@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable, Collection
+from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,8 @@ from composer_lm.distributed.collectives import Ranks
 from data_tools.common.storage import Store
 
 log = logging.getLogger(__name__)
+
+_LAST_SAVE_SECONDS = 600
 
 
 class CheckpointManager:
@@ -44,6 +47,7 @@ class CheckpointManager:
         self.uploader: Uploader | None = None
         self._completed: Record | None = None  # `newest` with its files, once the uploader has come that far
         self._frozen: dict[str, int] = {}  # the fingerprints of the weights that `newest` has in the shared folder
+        self._saving: Future[Record] | None = None
         self._inventory: Inventory | None = None
         self._is_pruned = False
 
@@ -91,7 +95,12 @@ class CheckpointManager:
         frozen = load_state(state, logger, checkpoint.path, set(forget))
         if is_own:
             self.newest = self._completed = checkpoint.record
-            self._frozen, self._is_pruned = fingerprints(state.model, frozen), False
+            self._frozen = fingerprints(state.model, frozen if self.can_share_with(checkpoint) else [])
+            self._is_pruned = False
+
+    def can_share_with(self, checkpoint: Checkpoint) -> bool:
+        """Whether its shared files are in this run's shared folder. Those of a linked or copied one may not be."""
+        return bool(self.saved and checkpoint.shared and checkpoint.shared.place == (self.saved.store / SHARED).place)
 
     def save(self, state: State, record: Record, attach: Callable[[Path], list[str]]) -> Future[Record]:
         """Copy the state to host memory. The future ends when the checkpoint is complete in its store.
@@ -104,7 +113,7 @@ class CheckpointManager:
         uploader.wait_for_memory()
         folder = (self.uploads if self.saved.store.is_remote else self.attempt.staging) / record.name
         frozen = fingerprints(state.model, frozen_weights(state.model))
-        is_stored = not self.ranks.any(frozen != self._frozen)[0]
+        is_stored = bool(frozen) and not self.ranks.any(frozen != self._frozen)[0]
         snapshots = {"": Snapshot.of_state(state, without=frozen)}
         if frozen and not is_stored:
             shared = self.ranks.first(partial(new_shared_folder, record.step))
@@ -122,7 +131,9 @@ class CheckpointManager:
             shared = self._completed.shared.items() if self._completed else ()
             return {n: file for n, file in shared if (f"{SHARED}/{n}" in earlier if is_history(n) else is_stored)}
 
-        future = uploader.upload(record, folder, [name for name in names if name not in earlier], write, inherit)
+        self._saving = future = uploader.upload(
+            record, folder, [name for name in names if name not in earlier], write, inherit
+        )
         self.newest, self._frozen, self._is_pruned = record, frozen, False
         self.retention.damaged.discard(record.name)
         return future
@@ -159,6 +170,12 @@ class CheckpointManager:
         """Wait until every checkpoint is complete, and retention has been applied."""
         if self.uploader:
             self.uploader.wait()
+
+    def let_last_save_end(self) -> None:
+        """A checkpoint that is on its way when the run fails is good. Unlike `wait`, one rank may call this."""
+        if self._saving and not self._saving.done():
+            log.info("Waiting for the last checkpoint to be complete.")
+            futures.wait([self._saving], _LAST_SAVE_SECONDS)
 
     def clear_scratch(self) -> None:
         clear = partial(shutil.rmtree, self.downloads.parent, ignore_errors=True)

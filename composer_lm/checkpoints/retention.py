@@ -32,9 +32,9 @@ class Inventory:
                 self._records[name] = None
         return self._records[name]
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, like: Record) -> None:
         self.before_removal()
-        self.checkpoints.remove(name)
+        self.checkpoints.remove(name, like)
         del self.folders[name]
         self._records.pop(name, None)
 
@@ -70,7 +70,7 @@ class Retention:
         for name in older:
             is_good = steps.get(step_of(name)) == name
             if name not in kept and not (is_good and self._is_kept_for_good(name, newest, inventory)):
-                inventory.remove(name)
+                inventory.remove(name, like=newest)
         inventory.remove_unused_shared(newest)
 
     def _is_kept_for_good(self, name: str, newest: Record, inventory: Inventory) -> bool:

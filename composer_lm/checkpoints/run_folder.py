@@ -9,7 +9,7 @@ import platform
 import re
 import subprocess
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -49,9 +49,13 @@ class RunFolder:
         store = Store(str(self.path))
         return OwnFiles(store, lambda: released_files(store))
 
-    def check(self, others: Collection[str] = ()) -> None:
-        """Refuse a folder in which the run's files, or these `others`, would replace a file that is not ours."""
-        self.own_files.check([*FILES, *others], _ELSEWHERE)
+    def check(self, others: Mapping[str, bytes]) -> None:
+        """Refuse a folder in which the run's files, or these `others`, would change a file that is not ours."""
+        present = [name for name in (*FILES, *others) if (self.path / name).exists()]
+        names = [name for name in present if name not in others or (self.path / name).read_bytes() != others[name]]
+        if names and not {SUMMARY, METRICS}.intersection(present):  # `rm -r FOLDER/*` leaves our hidden list behind
+            raise not_ours(Store(str(self.path / names[0])), _ELSEWHERE)
+        self.own_files.check(names, _ELSEWHERE)
 
     def claim(self, name: str) -> Path:
         """The path of a file that is about to be written, once it is recorded as ours."""

@@ -112,7 +112,10 @@ def _on_host(content: dict[str, Any], is_sharded: bool) -> dict[str, Any]:
         elif isinstance(tensor, DTensor):
             copies[id(tensor)] = tensor.to("cpu", copy=True)
         elif is_kept:
-            memory = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+            # A subclass that wraps other tensors, as a quantized one does, has no address of its own.
+            address = (tensor.data_ptr(), tensor.stride()) if is_plain else id(tensor)
+            memory = (address, tensor.device, tensor.dtype, tensor.shape)
             if memory not in by_memory:
                 by_memory[memory] = tensor.to("cpu", copy=True)
             copies[id(tensor)] = by_memory[memory]
@@ -127,9 +130,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(inner)
 
 
+@torch.no_grad()
 def frozen_weights(model: torch.nn.Module) -> list[str]:
     """The names of the weights that do not train, if they are worth storing apart."""
-    frozen = {plain_name(name) for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+    plain = ((n, p) for n, p in model.named_parameters(remove_duplicate=False) if type(local(p).data) is Tensor)
+    frozen = {plain_name(name) for name, p in plain if not p.requires_grad}  # a subclass's bits cannot be summed
     sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
     if sum(size for size, trains in sizes if not trains) < _LEAST_FROZEN * sum(size for size, _ in sizes):
         return []

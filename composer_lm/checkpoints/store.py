@@ -17,10 +17,8 @@ T = TypeVar("T")
 _NAME = re.compile(r"ba(\d+)(-before-eval)?")
 _STATE = r"state\.pt|ep\d+-ba\d+/(\.metadata(\.tmp)?|__\w+\.distcp)"
 # Our files in a checkpoint's folder, and in the shared one. A user may keep others beside them.
-_OWN_FILE = re.compile(
-    rf"{_STATE}|record\.json|\.record\.json\.[0-9a-f]{{8}}\.tmp|recipe\.yaml|(metrics|tables)(\.rest)?\.jsonl"
-    r"|(tokenizer|architecture|code_paths)/.+"
-)
+_OF_ANY_SAVE = rf"{_STATE}|record\.json|\.record\.json\.[0-9a-f]{{8}}\.tmp|recipe\.yaml|metrics(\.rest)?\.jsonl"
+_OWN_FILE = re.compile(rf"{_OF_ANY_SAVE}|tables(\.rest)?\.jsonl|(tokenizer|architecture|code_paths)/.+")
 _SHARED_FILE = re.compile(rf"{SHARED}/ba\d+-[0-9a-f]{{8}}/((metrics|tables)\.jsonl|frozen/({_STATE}))")
 _AT_ONCE = 4  # files; a large one travels in several parts at once itself
 
@@ -136,11 +134,14 @@ class CheckpointStore:
 
     publish = write_record  # its name in the first release
 
-    def remove(self, name: str) -> None:
-        """Remove a checkpoint's own files, and leave any others in its folder."""
+    def remove(self, name: str, like: Record | None = None) -> None:
+        """Remove only a checkpoint's own files. If it has no record, they are those of one `like` it."""
         files = {file for file in (self.store / name).files() if _OWN_FILE.fullmatch(file)}
         with suppress(FileNotFoundError, Damaged):
-            files = {file for file in files if re.fullmatch(_STATE, file)} | self.record(name).files.keys()
+            like = self.record(name)
+            files |= like.files.keys()
+        if like:
+            files = {file for file in files if file in like.files or re.fullmatch(_OF_ANY_SAVE, file)}
         self.remove_files([f"{name}/{FILENAME}"])  # first, so that an interrupted removal leaves it absent, not damaged
         self.remove_files([f"{name}/{file}" for file in files - {FILENAME}])
 

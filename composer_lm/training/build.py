@@ -76,11 +76,16 @@ class TrainerParts:
 
 
 def build_trainer(
-    job: Job, device: str, checkpoints: CheckpointManager, start: Start, preemption: Preemption
+    job: Job,
+    device: str,
+    checkpoints: CheckpointManager,
+    start: Start,
+    preemption: Preemption,
+    components: Components | None = None,
 ) -> TrainerParts:
     recipe, clock, ranks = job.recipe, job.clock, checkpoints.ranks
     precision = choose_precision(recipe, device)
-    components = build_components(job, device)
+    components = components or build_components(job, device)
     _warn_of_the_device(job, device, precision)
     recorder = _recorder(job, components)
     preemption.flush_log = recorder.flush

@@ -30,6 +30,7 @@ from composer_lm.distributed.signals import Preempted, listening
 from composer_lm.distributed.world import threads_per_rank
 from composer_lm.distributed.wrappers import local
 from composer_lm.training.build import TrainerParts, build_trainer
+from composer_lm.training.components import build_components
 from composer_lm.training.debugging import determinism
 from composer_lm.training.evaluation import score_test_split
 from composer_lm.training.job import Job
@@ -97,11 +98,13 @@ def _run(job: Job, device: str, deadline: float) -> dict[str, Any]:
 
 def _attempt(job: Job, device: str, checkpoints: CheckpointManager, preemption: Preemption) -> dict[str, Any]:
     """Build, train and test. Returns the run's summary."""
-    ranks, start = checkpoints.ranks, find_start(job, checkpoints)
+    ranks = checkpoints.ranks
     with warnings.catch_warnings():
         warnings.simplefilter("error", NoEffectWarning)
         try:
-            parts = build_trainer(job, device, checkpoints, start, preemption)
+            components = build_components(job, device)  # first, or a mistake in them would stop a running attempt
+            start = find_start(job, checkpoints)
+            parts = build_trainer(job, device, checkpoints, start, preemption, components)
         except NoEffectWarning as warning:
             raise job.recipe.place("algorithms").error(f"one would have no effect: {warning} Remove it.") from None
     with listening(preemption.request):
@@ -116,7 +119,9 @@ def _attempt(job: Job, device: str, checkpoints: CheckpointManager, preemption: 
             if job.test and status != "preempted" and not _test(job, checkpoints, parts, preemption):
                 status = "preempted"
             ranks.each(lambda: _record_end(job, checkpoints, parts, status))
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception):  # a second Ctrl-C waits for nothing
+                checkpoints.let_last_save_end()
             with suppress(OSError):  # the disk may be full
                 _record_end(job, checkpoints, parts, "failed")
             raise
@@ -183,6 +188,7 @@ def _test(job: Job, checkpoints: CheckpointManager, parts: TrainerParts, preempt
         score_test_split(job, state, parts.trainer.logger, checkpoint, after_batch, wait)
     except Interrupted:
         return False
+    checkpoints.check()
     parts.recorder.summary["tested_step"] = step
     parts.recorder.flush(state)
     return True
@@ -199,7 +205,7 @@ def record_start(job: Job, checkpoints: CheckpointStore | None, start: Start, pa
     resumes = max(resumes, earlier.get("resumed_from", []), key=len)  # some may never have reached a checkpoint
     if job.world.rank == 0:
         stored = job.folder.restore_history(saved.path, saved.shared) if saved else job.folder.restore_history(None)
-        if parts.checkpointer and start.is_own:
+        if parts.checkpointer and saved and start.is_own and parts.checkpointer.checkpoints.can_share_with(saved):
             parts.checkpointer.history = History(job.folder.path, stored)
         if saved and is_over:
             job.folder.write(RECIPE, (saved.path / RECIPE).read_bytes())

@@ -53,10 +53,13 @@ class Checkpointer(Callback):
             _ = self._unchanging_files  # now, so that the first save does not stall for them
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        self.checkpoints.check()  # before the step is logged, in a run folder that a newer attempt may be using
         self.checkpoints.prune()  # only now, when the newest checkpoint's weights have given a finite loss
 
+    def eval_batch_end(self, state: State, logger: Logger) -> None:
+        self.checkpoints.check()
+
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        self.checkpoints.check()  # before the step is logged, in a run folder that a newer attempt may be using
         is_due = self.every.is_due(state.timestamp.batch.value)
         if self.every.seconds:
             (is_due,) = self.checkpoints.ranks.any(is_due)  # the ranks' clocks differ

@@ -31,7 +31,6 @@ def manager(state):
 
 
 def crash(state):
-    manager(state).wait()
     raise Crash
 
 

@@ -34,7 +34,8 @@ def test_the_older_attempt_stops_and_changes_nothing(shards, undisturbed, store)
     runs.assert_same_run("newer", undisturbed)
 
 
-def test_it_notices_between_saves_and_leaves_a_shared_run_folder_alone(shards, monkeypatch):
+@pytest.mark.parametrize("moment", [("batch_start", 2), ("eval_end", 5)])
+def test_it_notices_between_saves_and_leaves_a_shared_run_folder_alone(shards, monkeypatch, moment):
     left = {}
 
     def be_replaced(state):
@@ -42,7 +43,7 @@ def test_it_notices_between_saves_and_leaves_a_shared_run_folder_alone(shards, m
         left.update(contents("run"))
 
     monkeypatch.setattr(attempt, "_POLL_SECONDS", 0)
-    PLANS["batch_start", 2] = be_replaced
+    PLANS[moment] = be_replaced
     with pytest.raises(Superseded):
         runs.train(shards, "run", *RUN)
     assert contents("run") == left
@@ -53,6 +54,10 @@ def test_a_command_that_is_refused_does_not_stop_the_running_one(shards, undistu
         manager(state).wait()
         with pytest.raises(InputError, match="seed: 17 -> 1"):
             runs.train(shards, "other", *RUN, "save_folder=run/checkpoints", "seed=1")
+        with pytest.raises(InputError, match="val/nothing"):
+            runs.train(
+                shards, "other", *RUN, "save_folder=run/checkpoints", "callbacks.early_stopping.monitor=val/nothing"
+            )
 
     PLANS["batch_start", 7] = start_by_mistake
     runs.train(shards, "run", *RUN)

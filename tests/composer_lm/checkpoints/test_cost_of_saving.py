@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
+from composer_lm.checkpoints.snapshot import _on_host
 from composer_lm.checkpoints.store import CheckpointStore
 from composer_lm.distributed.signals import Preempted
 from composer_lm.models.loading.trained import load_model
@@ -29,8 +31,8 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(s
         save(*arguments)
 
     monkeypatch.setattr(torch, "save", save_late)
-    PLANS["batch_end", 9] = lambda state: may_write.set()
-    interrupted(shards, "batch_start", 9, crash)
+    PLANS["batch_end", 9] = lambda state: threading.Timer(0.3, may_write.set).start()
+    interrupted(shards, "batch_start", 9, crash)  # which waits for the checkpoint that is on its way
     assert runs.train(shards, "run", *RUN)["resumed_from"] == [5]
     runs.assert_same_run("run", undisturbed)
 
@@ -75,6 +77,20 @@ def test_a_checkpoint_copied_without_its_frozen_weights_says_what_it_lacks(adapt
         load_model("copy/ba20")
     shutil.copytree(adapted / "checkpoints/shared", "copy/shared")
     assert load_model("copy/ba20").record.step == 20
+
+
+def test_a_run_that_resumes_from_a_checkpoint_with_its_shared_files_inside_stores_them_anew(base, shards, adapted):
+    shutil.copytree(adapted / "checkpoints/ba15", "run/checkpoints/ba15")
+    shutil.copytree(adapted / "checkpoints/shared", "run/checkpoints/ba15/shared")
+    bases.adapt(base("llama"), shards, "run", *LORA, "save_num_checkpoints_to_keep=1")
+    shutil.rmtree("run/checkpoints/ba15", ignore_errors=True)
+    runs.assert_same_run("run", adapted)
+
+
+def test_tensors_that_wrap_others_are_each_saved():
+    pairs = [TwoTensor(torch.full([2], value), torch.full([2], value)) for value in (1.0, 2.0)]
+    copies = _on_host({"pairs": pairs}, is_sharded=False)["pairs"]
+    assert [copy.a.tolist() for copy in copies] == [[1, 1], [2, 2]]
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from composer_lm.checkpoints.attempt import OWNER
+from composer_lm.checkpoints.store import CheckpointStore
 from composer_lm.workflows.fit import fit
 from composer_lm.workflows.report import report
 from data_tools.common import ownership
@@ -76,11 +77,14 @@ def test_a_users_file_in_the_run_folder_is_refused_before_any_work(shards, name,
     assert contents("u") == {name: b'{"mine": 1}'}
 
 
-def test_the_input_recipe_is_not_replaced_even_if_it_is_a_copy_of_a_runs(finished):
+@pytest.mark.parametrize("held_a_run", [False, True])
+def test_the_input_recipe_is_not_replaced_even_if_it_is_a_copy_of_a_runs(finished, held_a_run):
+    if held_a_run:
+        Store(f"u/{ownership.FILENAME}").write((finished / ownership.FILENAME).read_bytes())
     Store("u/recipe.yaml").write((finished / "recipe.yaml").read_bytes())
     with pytest.raises(InputError, match="choose another run_dir"):
         fit("u/recipe.yaml", ["run_dir=u", "save_folder=u/checkpoints"])
-    assert list(contents("u")) == ["recipe.yaml"]
+    assert contents("u").keys() - {ownership.FILENAME} == {"recipe.yaml"}
 
 
 def test_a_file_that_comes_after_the_run_has_begun_is_safe_too(shards, caplog):
@@ -113,8 +117,14 @@ def test_unrelated_files_stay_through_retention_and_overwriting(shards, s3, is_r
     Store("run/slurm.out").write(b"5")
     runs.train(shards, "run", f"save_folder={store}", "max_duration=15ba")
     assert names(store.url) == ["ba10", "ba15"]
+    later = {"ba10/tokenizer/notes.txt": b"6", "ba10/tables.jsonl": b"7"}
+    for name, content in later.items():
+        (store / name).write(content)
+    for steps in (16, 17):  # the first removes ba10, and the second finds what is left of it
+        runs.train(shards, "run", f"save_folder={store}", f"max_duration={steps}ba")
+    assert later.items() <= contents(store).items() and "ba10/state.pt" not in store.files()
     runs.train(shards, "run", f"save_folder={store}", "max_duration=1ba", *OVERWRITE)
-    assert names(store.url) == ["ba1"] and mine.items() <= contents(store).items()
+    assert CheckpointStore(store).complete() == ["ba1"] and mine.items() <= contents(store).items()
     assert Path("run/slurm.out").read_bytes() == b"5"
 
 
