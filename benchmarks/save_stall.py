@@ -25,7 +25,7 @@ from composer_lm.training.saving import Checkpointer
 from composer_lm.workflows.bench.synthetic import write_random_shards
 
 MODEL = ["model.d_model=768", "model.n_heads=12", "model.n_layers=12", "optimizer={name: adamw}", "eval_loader=null"]
-SHORT = ["global_train_batch_size=2", "max_duration=7ba", "save_interval=1000ba", "save_num_checkpoints_to_keep=1"]
+SHORT = ["global_train_batch_size=2", "max_duration=5ba", "save_interval=1000ba", "save_num_checkpoints_to_keep=1"]
 
 
 @registry.callbacks.register("stall")
@@ -34,6 +34,8 @@ class Stall(Callback):
         checkpointer = next(callback for callback in state.callbacks if isinstance(callback, Checkpointer))
         checkpoints = checkpointer.checkpoints
         tensors = [local(t).detach() for t in tensors_in([*state.model.parameters(), state.optimizers[0].state])]
+        copies = [tensor.clone() for tensor in tensors]  # or the timed copy would pay for fresh pages, and the save not
+        del copies
         checkpoints.ranks.any(False)
         times = [time.perf_counter()]
         copies = [tensor.to("cpu", copy=True) for tensor in tensors]

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -179,6 +179,18 @@ def abandon_pass(model: torch.nn.Module) -> None:
             group.reshard()
 
 
+def shard_on_host(tensor: DTensor) -> DTensor:
+    """A copy in host memory. `to` goes through DTensor's dispatch, which can take as long as the copy itself."""
+    return DTensor(tensor._local_tensor.detach().to("cpu", copy=True), tensor._spec, requires_grad=False)
+
+
+def slices_held(tensor: DTensor) -> tuple[slice, ...] | None:
+    """Where this rank's shard lies in the whole tensor; None if it is empty. torch tells only its checkpoint code."""
+    (chunk,) = tensor.__create_chunk_list__()
+    slices = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+    return slices if all(chunk.sizes) else None
+
+
 def changes_to(tensor: torch.Tensor) -> int:
     """How often a tensor has been changed in place, other than through `.data`. Only autograd is meant to ask."""
     return tensor._version
@@ -244,6 +256,14 @@ def skip_slow_cpu_probe() -> None:
     from composer.utils import collect_env
 
     collect_env.get_cpu_model = platform.machine
+
+
+@cache
+def remember_composers_commit() -> None:
+    """Composer lists its package's files for each checkpoint's metadata, which adds a tenth to the stall of a save."""
+    from composer.utils import collect_env
+
+    collect_env.get_composer_commit_hash = cache(collect_env.get_composer_commit_hash)
 
 
 def evaluate_step(trainer: Any) -> None:

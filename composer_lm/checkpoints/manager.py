@@ -20,6 +20,7 @@ from composer_lm.checkpoints.state_io import files_for_shards, load_state
 from composer_lm.checkpoints.store import Checkpoint, CheckpointStore
 from composer_lm.checkpoints.uploader import Files, Uploader
 from composer_lm.distributed.collectives import Ranks
+from composer_lm.distributed.wrappers import plain_name
 from data_tools.common.storage import Store
 
 log = logging.getLogger(__name__)
@@ -102,11 +103,14 @@ class CheckpointManager:
         """Whether its shared files are in this run's shared folder. Those of a linked or copied one may not be."""
         return bool(self.saved and checkpoint.shared and checkpoint.shared.place == (self.saved.store / SHARED).place)
 
-    def save(self, state: State, record: Record, attach: Callable[[Path], list[str]]) -> Future[Record]:
+    def save(
+        self, state: State, record: Record, attach: Callable[[Path], list[str]], diverged: Exception | None = None
+    ) -> Future[Record]:
         """Copy the state to host memory. The future ends when the checkpoint is complete in its store.
 
         On rank 0, `attach` adds further files to the checkpoint's folder, and returns their names. A name below
         `shared/` is stored for later checkpoints too, and those give the name again without the file.
+        With `diverged`, weights that are not finite are not saved, and the future fails with that error.
         """
         assert self.saved
         uploader = self._started()
@@ -124,6 +128,12 @@ class CheckpointManager:
             names = attach(folder)
         earlier = {name for name in names if name.startswith(f"{SHARED}/") and not (folder / name).exists()}
 
+        parameters = {plain_name(name) for name, _ in state.model.named_parameters()}
+
+        def check(ranks: Ranks) -> None:
+            if diverged and ranks.any(not all(each.are_finite(parameters) for each in snapshots.values()))[0]:
+                raise diverged
+
         def write(group: Any) -> list[str]:
             return [place + name for place, each in snapshots.items() for name in each.write(folder / place, group)]
 
@@ -132,7 +142,7 @@ class CheckpointManager:
             return {n: file for n, file in shared if (f"{SHARED}/{n}" in earlier if is_history(n) else is_stored)}
 
         self._saving = future = uploader.upload(
-            record, folder, [name for name in names if name not in earlier], write, inherit
+            record, folder, [name for name in names if name not in earlier], write, inherit, check
         )
         self.newest, self._frozen, self._is_pruned = record, frozen, False
         self.retention.damaged.discard(record.name)

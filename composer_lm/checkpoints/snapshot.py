@@ -1,6 +1,7 @@
 """A copy of Composer's state in host memory, which can be written while training goes on. Only taking it stalls."""
 
 import copy
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -61,6 +62,14 @@ class Snapshot:
         folder = f"ep{timestamp.epoch.value}-ba{timestamp.batch.value}" if is_sharded else None
         return cls(_on_host(content, is_sharded), folder)
 
+    @torch.no_grad()
+    def are_finite(self, parameters: Collection[str]) -> bool:
+        """Whether this rank's copies of the weights of these plain names are. Their extremes take one pass."""
+        model = self.content["state"]["model"].items()
+        weights = (local(weight) for name, weight in model if weight is not None and plain_name(name) in parameters)
+        floats = (weight for weight in weights if type(weight) is Tensor and weight.is_floating_point())
+        return all(math.isfinite(extreme) for weight in floats if weight.numel() for extreme in weight.aminmax())
+
     def write(self, folder: Path, group: Any = None) -> list[str]:
         """Write it and free its memory. Returns the names of this rank's files. `group` is the caller's own."""
         content, self.content = self.content, {}
@@ -70,6 +79,7 @@ class Snapshot:
                     f"{self.sharded_folder}/{name}"
                     for name in _write_sharded(content, folder / self.sharded_folder, group)
                 ]
+            content = _assembled(content, group)
             if not _is_first_rank():
                 return []
             folder.mkdir(parents=True, exist_ok=True)
@@ -98,20 +108,14 @@ def _is_first_rank() -> bool:
 
 @torch.no_grad()
 def _on_host(content: dict[str, Any], is_sharded: bool) -> dict[str, Any]:
-    is_kept = is_sharded or _is_first_rank()
+    """Each rank copies its own shards. Only ranks that will write the other tensors copy those."""
     copies: dict[int, Any] = {}
     by_memory: dict[Any, Tensor] = {}  # tied weights stay one tensor
-
     for tensor in tensors_in(content):
-        if isinstance(tensor, DTensor) and not is_sharded:
-            whole = gathered(tensor.to(tensor.device_mesh.device_type))
-            if is_kept:
-                copies[id(tensor)] = whole.to(
-                    "cpu", copy=tensor.shape == local(tensor).shape
-                )  # or it is a copy already
-        elif isinstance(tensor, DTensor):
-            copies[id(tensor)] = tensor.to("cpu", copy=True)
-        elif is_kept:
+        if isinstance(tensor, DTensor):
+            is_partial = any(placement.is_partial() for placement in tensor.placements)
+            copies[id(tensor)] = gathered(tensor).cpu() if is_partial else compat.shard_on_host(tensor)
+        elif is_sharded or _is_first_rank():
             is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
             # A subclass that wraps other tensors, as a quantized one does, has no address of its own.
             address = (tensor.data_ptr(), tensor.stride()) if is_plain else id(tensor)
@@ -119,7 +123,34 @@ def _on_host(content: dict[str, Any], is_sharded: bool) -> dict[str, Any]:
             if memory not in by_memory:
                 by_memory[memory] = tensor.to("cpu", copy=True)
             copies[id(tensor)] = by_memory[memory]
-    return copy.deepcopy(content, copies) if is_kept else {}
+        else:
+            copies[id(tensor)] = None
+    return copy.deepcopy(content, copies)
+
+
+@torch.no_grad()
+def _assembled(content: dict[str, Any], group: Any) -> dict[str, Any]:
+    """On rank 0, the content with each sharded tensor whole. The first rank that holds a shard sends it."""
+    tensors = {id(tensor): tensor for tensor in tensors_in(content)}
+    sharded = [tensor for tensor in tensors.values() if isinstance(tensor, DTensor)]
+    by_rank = [[compat.slices_held(tensor) for tensor in sharded]]
+    if sharded and dist.get_world_size() > 1:
+        by_rank *= dist.get_world_size()
+        dist.all_gather_object(by_rank, by_rank[0], group)
+    for tensor, slices in zip(sharded, zip(*by_rank, strict=True), strict=True):
+        holders = {str(held): rank for rank, held in reversed(list(enumerate(slices))) if held is not None}
+        senders = sorted(holders.values())
+        if not _is_first_rank():
+            if dist.get_rank() in senders:
+                dist.send(tensor.to_local().contiguous(), 0, group)
+            continue
+        tensors[id(tensor)] = whole = torch.empty(tensor.shape, dtype=tensor.dtype)
+        for rank in senders:
+            part = torch.empty(whole[slices[rank]].shape, dtype=tensor.dtype) if rank else tensor.to_local()
+            if rank:
+                dist.recv(part, rank, group)
+            whole[slices[rank]] = part
+    return copy.deepcopy(content, tensors)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -133,11 +164,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 @torch.no_grad()
 def frozen_weights(model: torch.nn.Module) -> list[str]:
     """The names of the weights that do not train, if they are worth storing apart."""
-    plain = ((n, p) for n, p in model.named_parameters(remove_duplicate=False) if type(local(p).data) is Tensor)
-    frozen = {plain_name(name) for name, p in plain if not p.requires_grad}  # a subclass's bits cannot be summed
     sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
     if sum(size for size, trains in sizes if not trains) < _LEAST_FROZEN * sum(size for size, _ in sizes):
         return []
+    plain = ((n, p) for n, p in model.named_parameters(remove_duplicate=False) if type(local(p).data) is Tensor)
+    frozen = {plain_name(name) for name, p in plain if not p.requires_grad}  # a subclass's bits cannot be summed
     return [name for name in get_model_state_dict(model) if plain_name(name) in frozen]
 
 

@@ -58,15 +58,17 @@ class Uploader:
         names: list[str],
         write: Callable[[Any], list[str]] = lambda group: [],
         inherit: Callable[[], Files] = dict,
+        check: Callable[[Ranks], None] = lambda ranks: None,
     ) -> Future[Record]:
         """Each rank checksums and uploads its own files. When all have, rank 0 writes the record.
 
-        First `write` adds files to the folder, given a process group. `inherit` gives the shared files of earlier
-        checkpoints that this one uses too.
+        Before that, `check` may raise on all ranks, and then `write` adds files to the folder, given a process group.
+        `inherit` gives the shared files of earlier checkpoints that this one uses too.
         """
         while not self._room.acquire(timeout=0.2):
             self.check()
         self._is_written.clear()
+        self._submit(partial(check, self.ranks))
         return self._submit(partial(self._complete, record, folder, names, write, inherit))
 
     publish = upload  # its name in the first release

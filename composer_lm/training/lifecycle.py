@@ -74,6 +74,7 @@ def _explaining_lost_ranks(job: Job) -> Iterator[None]:
 
 def _run(job: Job, device: str, deadline: float) -> dict[str, Any]:
     compat.skip_slow_cpu_probe()
+    compat.remember_composers_commit()
     torch.set_num_threads(threads_per_rank(job.world))
     if job.world.size > 1:
         dist.initialize_dist(sharding.composer_device(job, device), job.recipe.dist_timeout)

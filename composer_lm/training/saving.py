@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import torch
 from composer import Callback, Logger, State
 
 from composer_lm.callbacks.divergence import Diverged
@@ -16,7 +15,6 @@ from composer_lm.checkpoints.history import PART_BYTES, History
 from composer_lm.checkpoints.manager import CheckpointManager
 from composer_lm.checkpoints.record import Record
 from composer_lm.checkpoints.run_folder import FILES, RECIPE, SUMMARY
-from composer_lm.distributed.wrappers import local
 from composer_lm.loggers.recorder import Recorder
 from composer_lm.models.network import Trainable
 from composer_lm.models.pretrained import ARCHITECTURE
@@ -71,7 +69,7 @@ class Checkpointer(Callback):
         record, newest = self._record(state, before_eval), self.checkpoints.newest
         if not (newest and newest.name == record.name):
             self._before_save(state, record)
-            self.checkpoints.save(state, record, self._attach)
+            self.checkpoints.save(state, record, self._attach, Diverged("Some weights are not finite", record.step))
             self.every.restart()
 
     def finish(self, is_interrupted: bool) -> None:
@@ -92,8 +90,6 @@ class Checkpointer(Callback):
         )
 
     def _before_save(self, state: State, record: Record) -> None:
-        if self.checkpoints.ranks.any(not _is_finite(state.model))[0]:
-            raise Diverged("Some weights are not finite", record.step)
         if not record.before_eval:
             self.recorder.flush(state)
 
@@ -127,14 +123,6 @@ class Checkpointer(Callback):
         earlier, self.copied_bytes = self.copied_bytes, self.history.size()
         marks = {math.floor(math.log(max(size, 1), 1.25)) for size in (earlier, self.copied_bytes)}
         return self.copied_bytes <= PART_BYTES or len(marks) > 1
-
-
-@torch.no_grad()
-def _is_finite(model: torch.nn.Module) -> bool:
-    """By each weight's extremes, which take one pass and no copy."""
-    weights = (local(parameter) for parameter in model.parameters() if parameter.requires_grad)
-    extremes = [extreme.float() for weight in weights if weight.numel() for extreme in weight.aminmax()]
-    return not extremes or bool(torch.stack(extremes).isfinite().all())
 
 
 def copy_run_folder(job: Job, is_last: bool = False, attempt: Attempt | None = None, with_history: bool = True) -> None:

@@ -47,3 +47,12 @@ def test_shards_map_no_named_shared_memory(shards):
     dataset = Shards(Mixture.of(Source.find(shards, None, "train")))
     assert dataset.get_item(0)["length"] == 32
     assert mapped() <= before
+
+
+def test_composers_commit_is_looked_up_once(monkeypatch):
+    from composer.utils import collect_env
+
+    compat.remember_composers_commit()
+    first = collect_env.get_composer_env_dict()["composer_commit_hash"]
+    monkeypatch.delattr(collect_env.importlib_metadata, "files")
+    assert collect_env.get_composer_env_dict()["composer_commit_hash"] == first
