@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from composer_lm import compat
 from composer_lm.data.mixture import Mixture
 from composer_lm.data.shards import Shards
 from composer_lm.data.source import Source
