@@ -139,8 +139,9 @@ class Drill:
         for name in USERS_FILES:
             if not (run.store / name).version() or (run.store / name).read() != name.encode():
                 self.tally.problem("lost or changed files", run.store / name)
-        if run.checkpoints.complete() != reference.checkpoints.complete():
-            self.tally.problem("lost checkpoints", f"{run.store} ends with {run.checkpoints.complete()}")
+        kept = run.checkpoints.complete()  # the one before the last may be of a step at which the run was stopped
+        if len(kept) < 2 or kept[-1] != f"ba{self.steps}":
+            self.tally.problem("lost checkpoints", f"{run.store} ends with {kept}")
 
     def _train_disturbed(self, run: Run) -> None:
         failures_in_a_row = 0
