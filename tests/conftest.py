@@ -1,8 +1,10 @@
 import os
+import threading
 import uuid
 
 import hypothesis
 import pytest
+import tenacity
 
 from tests import loopback
 from tests.proxy import s3_proxy
@@ -30,3 +32,21 @@ def proxy(s3_endpoint):
     """Stands between the test and the S3 server."""
     with s3_proxy(s3_endpoint) as proxy:
         yield proxy
+
+
+@pytest.fixture
+def instant_retries(monkeypatch):
+    """Retries take no time. `now` is how long this thread would have waited."""
+
+    class Clock(threading.local):
+        now = 0.0
+
+        def monotonic(self):
+            return self.now
+
+        def sleep(self, seconds):
+            self.now += seconds
+
+    monkeypatch.setattr("data_tools.common.storage.time", clock := Clock())
+    monkeypatch.setattr(tenacity.nap, "time", clock)
+    return clock

@@ -1,33 +1,17 @@
 """A real S3 server behind a proxy that fails."""
 
 import shutil
-import threading
 from collections import Counter
 from pathlib import Path
 
 import pytest
-import tenacity
 
 from composer_lm.cli import main
 from data_tools.common.storage import Store
 from tests import runs
 from tests.proxy import CUT
 
-
-@pytest.fixture(autouse=True)
-def retries_take_no_time(monkeypatch):
-    class Clock(threading.local):
-        now = 0.0
-
-        def monotonic(self):
-            return self.now
-
-        def sleep(self, seconds):
-            self.now += seconds
-
-    clock = Clock()
-    monkeypatch.setattr("data_tools.common.storage.time", clock)
-    monkeypatch.setattr(tenacity.nap, "time", clock)
+pytestmark = pytest.mark.usefixtures("instant_retries")
 
 
 @pytest.mark.parametrize("request_part", ["list-type", "ba10/record.json", "ba10/state.pt"])

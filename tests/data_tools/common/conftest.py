@@ -1,11 +1,8 @@
 import re
-import threading
 import uuid
 
 import pytest
-import tenacity
 
-from data_tools.common import storage
 from data_tools.common.buckets import transfers
 from data_tools.common.storage import Store
 from tests import emulators
@@ -21,21 +18,8 @@ _VARIABLES = {
 
 
 @pytest.fixture(autouse=True)
-def clock(monkeypatch):
-    """Retries take no time. `now` is how long this thread would have waited."""
-
-    class Clock(threading.local):
-        now = 0.0
-
-        def monotonic(self):
-            return self.now
-
-        def sleep(self, seconds):
-            self.now += seconds
-
-    monkeypatch.setattr(storage, "time", clock := Clock())
-    monkeypatch.setattr(tenacity.nap, "time", clock)
-    return clock
+def clock(instant_retries):
+    return instant_retries
 
 
 @pytest.fixture(scope="session")
