@@ -9,6 +9,8 @@ from pathlib import Path
 if sys.argv[1] == "launch":
     from composer_lm.distributed import launcher
 
+    # Whether or not the tests themselves run under nohup.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN if os.environ["UNDER_NOHUP"] else signal.SIG_DFL)
     launcher.ASK_AFTER, launcher.KILL_AFTER = 0.1, 0.4
     sys.exit(launcher.launch(2, [sys.executable, "-S", __file__, *sys.argv[2:]]))
 
@@ -38,4 +40,5 @@ while not received:
     time.sleep(0.01)
 Path(f"asked{rank}").touch()
 time.sleep({"save": 0, "save slowly": 0.6, "hang": 600}[part])
+Path(f"received{rank}").write_text(" ".join(signal.Signals(number).name for number in received))
 end(*((130, "") if received.count(signal.SIGINT) > 1 else (143, "preempted: saved")))

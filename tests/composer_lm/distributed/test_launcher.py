@@ -15,8 +15,8 @@ COMMAND = [sys.executable, str(Path(__file__).with_name("stand_in_rank.py")), "l
 
 
 @contextmanager
-def started(*parts):
-    with Launch(2, parts, Path(), COMMAND, PYTHONPATH=str(runs.ROOT)) as launch:
+def started(*parts, under_nohup=False):
+    with Launch(2, parts, Path(), COMMAND, PYTHONPATH=str(runs.ROOT), UNDER_NOHUP="1" * under_nohup) as launch:
         assert launch.wait_for(lambda: Path("ready0").exists() and Path("ready1").exists()), launch.output
         yield launch
 
@@ -30,6 +30,15 @@ def test_a_signal_reaches_every_rank_once_and_the_slowest_save_is_awaited(number
     with started("save slowly", "save") as launch:
         launch.send(number, target)
         assert (launch.wait(30), launch.output) == (143, "preempted: saved\n")
+
+
+@pytest.mark.faults
+def test_under_nohup_a_hangup_reaches_no_rank():
+    with started("save slowly", "save slowly", under_nohup=True) as launch:
+        launch.send(SIGHUP, GROUP)
+        launch.send(SIGUSR1, LAUNCHER)
+        assert launch.wait(30) == 143
+    assert "SIGUSR1" in {file.read_text() for file in Path().glob("received*")}  # the later one may be asked again
 
 
 @pytest.mark.faults
