@@ -145,6 +145,25 @@ def repeat_failed_passes(trainer: Any, attempt: Callable[[Callable[[], Any]], An
     trainer._train_microbatches = repeating
 
 
+def read_losses_before_the_optimizer(trainer: Any, read: Callable[[dict[str, torch.Tensor]], dict[str, float]]) -> None:
+    """Have `read` turn this rank's losses into the means over all ranks, in Composer's place and before the update.
+
+    Composer shows the losses to no callback until the weights have changed.
+    """
+    passes, step = trainer._train_microbatches, trainer._train_batch
+
+    def reading(microbatches: Any, losses: dict[str, torch.Tensor], **options: Any) -> Any:
+        total = passes(microbatches, losses, **options)
+        trainer.state.total_loss_dict = read(losses)
+        trainer.logger.log_metrics(trainer.state.total_loss_dict)
+        return total
+
+    def without_losses(use_grad_scaling: bool) -> None:
+        step(use_grad_scaling)
+
+    trainer._train_microbatches, trainer._train_batch = reading, without_losses
+
+
 def fsdp_collectives_through(issue: Callable[..., Any]) -> AbstractContextManager[Any]:
     """FSDP has no hook on its collectives. In this context, each becomes `issue(collective, *args, **kwargs)`."""
 
@@ -295,6 +314,11 @@ def streaming_without_shared_memory() -> Iterator[None]:
         patch("streaming.base.dataset.get_shm_prefix", lambda *_: (0, None)),
     ):
         yield
+
+
+def streaming_with_spanner(spanner: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+    """StreamingDataset finds a row's shard through a table that takes 8 bytes a row to build."""
+    return patch("streaming.base.dataset.Spanner", spanner)
 
 
 class SplitWriter(FileSystemWriter):

@@ -97,6 +97,7 @@ algorithms |= {
     "gradient_clipping": "composer_lm.algorithms.clipping:GradientClipping",
     "low_precision_layernorm": "composer.algorithms.low_precision_layernorm:LowPrecisionLayerNorm",
     "seq_length_warmup": "composer_lm.algorithms.length_warmup:SeqLengthWarmup",
+    "skip_step": "composer_lm.algorithms.skip_step:SkipStep",
     "swa": "composer_lm.algorithms.averaging:SWA",
 }
 algorithms.unsuited = {
@@ -120,6 +121,7 @@ callbacks |= {
     "nan_monitor": "composer.callbacks.nan_monitor:NaNMonitor",
     "oom_observer": "composer.callbacks.oom_observer:OOMObserver",
     "optimizer_monitor": "composer_lm.callbacks.norms:OptimizerMonitor",
+    "rewind": "composer_lm.callbacks.rewind:Rewind",
     "runtime_estimator": "composer.callbacks.runtime_estimator:RuntimeEstimator",
     "speed_monitor": "composer.callbacks.speed_monitor:SpeedMonitor",
     "system_metrics_monitor": "composer.callbacks.system_metrics_monitor:SystemMetricsMonitor",

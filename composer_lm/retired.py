@@ -44,7 +44,7 @@ def fetch_checkpoint(job: Any, folder: Any, ranks: Any) -> Any:
 
 def build_checkpointer(job: Any, ranks: Any, start: Any, recorder: Any, network: Any, kept_step: Any) -> Any:
     manager = _manager(job, ranks, start)
-    return saving.Checkpointer(job, manager, recorder, network, kept_step) if manager.saved else None
+    return saving.Checkpointer(job, manager, recorder, network, kept_step, start.order) if manager.saved else None
 
 
 @dataclass(eq=False)

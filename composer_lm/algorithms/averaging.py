@@ -10,11 +10,12 @@ import torch
 from composer import Algorithm, Event, Logger, State
 from pydantic import Field
 
+from composer_lm.algorithms.skip_step import skipped_in_a_row
 from composer_lm.checkpoints.state_io import AVERAGE
 from composer_lm.distributed.wrappers import local
 from composer_lm.optim.slots import restore_slots_with
 from composer_lm.recipe.components import Component
-from composer_lm.recipe.durations import Clock, Steps
+from composer_lm.recipe.durations import Clock, Period, Steps
 
 
 class Averaging(Algorithm):
@@ -32,7 +33,7 @@ class Averaging(Algorithm):
     def match(self, event: Event, state: State) -> bool:
         if event == Event.BATCH_END:
             since = state.timestamp.batch.value - self.start
-            return since >= 0 and since % self.update_interval == 0
+            return since >= 0 and since % self.update_interval == 0 and not skipped_in_a_row(state)
         # The swap is undone after each batch, so that a checkpoint taken during an eval holds the live weights.
         return event == Event.INIT or (self.updates > 0 and event in (Event.EVAL_BATCH_START, Event.EVAL_BATCH_END))
 
@@ -101,10 +102,10 @@ class EMA(Averaging):
 
     def __init__(
         self,
-        half_life: Steps | None = None,
+        half_life: Period | None = None,
         smoothing: Annotated[float, Field(ge=0, lt=1)] | None = None,
         ema_start: Steps = 0,
-        update_interval: Steps = 1,
+        update_interval: Period = 1,
     ) -> None:
         super().__init__(ema_start, update_interval)
         if half_life == 0 or (half_life is not None and smoothing is not None):
@@ -123,7 +124,7 @@ class SWA(Averaging):
         update_interval: how often it takes in the live weights.
     """
 
-    def __init__(self, swa_start: Steps, update_interval: Steps = 1) -> None:
+    def __init__(self, swa_start: Steps, update_interval: Period = 1) -> None:
         super().__init__(swa_start, update_interval)
 
     def weight_of_newest(self) -> float:

@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from composer_lm.distributed.wrappers import gathered, plain_name, unwrapped
-from composer_lm.recipe.durations import Steps
+from composer_lm.recipe.durations import Period
 
 
 class OptimizerMonitor(Callback):
@@ -43,7 +43,7 @@ class Histograms(Callback):
         bins: the number of equal bins between a tensor's least and greatest value.
     """
 
-    def __init__(self, interval: Steps = 500, bins: PositiveInt = 32) -> None:
+    def __init__(self, interval: Period = 500, bins: PositiveInt = 32) -> None:
         self.interval = max(interval, 1)
         self.bins = bins
 
@@ -66,7 +66,7 @@ class ActivationMonitor(Callback):
         interval: the time between two reports.
     """
 
-    def __init__(self, interval: Steps = 25) -> None:
+    def __init__(self, interval: Period = 25) -> None:
         self.interval = max(interval, 1)
         self.watching = ExitStack()
 

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from composer_lm.compat import precision_context
 from composer_lm.distributed.wrappers import unwrapped
 from composer_lm.models.generation import encode_prompt, sample
-from composer_lm.recipe.durations import Steps
+from composer_lm.recipe.durations import Period
 
 
 class Samples(Callback):
@@ -28,7 +28,7 @@ class Samples(Callback):
     def __init__(
         self,
         prompts: Annotated[tuple[str, ...], Field(min_length=1)] = ("",),
-        interval: Steps | None = None,
+        interval: Period | None = None,
         max_new_tokens: PositiveInt = 100,
         temperature: NonNegativeFloat = 0.8,
         top_k: PositiveInt | None = None,

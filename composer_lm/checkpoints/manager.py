@@ -17,7 +17,7 @@ from composer_lm.checkpoints.record import SHARED, Damaged, Record, is_history, 
 from composer_lm.checkpoints.retention import Inventory, Retention
 from composer_lm.checkpoints.snapshot import Snapshot, fingerprints, frozen_weights
 from composer_lm.checkpoints.state_io import files_for_shards, load_state
-from composer_lm.checkpoints.store import Checkpoint, CheckpointStore
+from composer_lm.checkpoints.store import Checkpoint, CheckpointStore, age_order
 from composer_lm.checkpoints.uploader import Files, Uploader
 from composer_lm.distributed.collectives import Ranks
 from composer_lm.distributed.wrappers import plain_name
@@ -161,10 +161,19 @@ class CheckpointManager:
 
     def discard(self, names: list[str]) -> None:
         """Remove checkpoints because the user has asked for it, the newest first."""
-        self.wait()
         for name in reversed(names):
             assert self.saved
             log.warning(f"Removing the checkpoint {self.saved.store / name}, as asked.")
+        self._remove(names)
+
+    def discard_after(self, name: str) -> None:
+        """Remove the checkpoints of the steps that a rewind undoes."""
+        self._remove([later for later in self.complete() if age_order(later) > age_order(name)])
+
+    def _remove(self, names: list[str]) -> None:
+        self.wait()
+        for name in reversed(names):
+            assert self.saved
             self.ranks.first(self.attempt.check)
             self.ranks.first(partial(self.saved.remove, name))
         self._inventory = None
@@ -180,6 +189,15 @@ class CheckpointManager:
         """Wait until every checkpoint is complete, and retention has been applied."""
         if self.uploader:
             self.uploader.wait()
+
+    def wait_and_forget(self, harmless: type[Exception]) -> None:
+        """`wait`, but after a save that has failed with a `harmless` error, later ones can succeed."""
+        try:
+            self.wait()
+        except harmless:
+            assert self.uploader
+            self.uploader.close()
+            self.uploader = None
 
     def let_last_save_end(self) -> None:
         """A checkpoint that is on its way when the run fails is good. Unlike `wait`, one rank may call this."""

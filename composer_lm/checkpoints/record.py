@@ -11,7 +11,7 @@ import xxhash
 
 from data_tools.common.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILENAME = "record.json"
 SHARED = "shared"  # the folder, beside a run's checkpoints, of the files that several of them have in common
 HISTORY = ("metrics.jsonl", "tables.jsonl")  # they grow with the run, and a resume resets them to the checkpoint's
@@ -33,6 +33,7 @@ class Record:
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # name -> `measure` of that file
     format_version: int = FORMAT_VERSION
     shared: dict[str, dict[str, Any]] = field(default_factory=dict)  # likewise, for its files in the shared folder
+    order: dict[str, Any] | None = None  # of the data; None if the run has the first release's
 
     @property
     def name(self) -> str:
@@ -40,8 +41,9 @@ class Record:
 
     def encode(self) -> bytes:
         fields = asdict(self)
-        if self.format_version == 1:
-            del fields["shared"]
+        for name, since in (("shared", 2), ("order", 3)):
+            if self.format_version < since:
+                del fields[name]
         return json.dumps(fields, indent=2).encode()
 
     @classmethod

@@ -57,6 +57,7 @@ class Retention:
     keep: int  # how many of the newest; -1 for all. Milestones and the best are kept besides.
     damaged: set[str]  # these do not count among them
     is_milestone: Callable[[int], bool] | None = None  # by today's recipe, which saves reading those steps' records
+    rewind_steps: int | None = None  # how far back from the newest a rewind may have to go
 
     @renamed_arguments(shelf="checkpoints")
     def apply(self, checkpoints: CheckpointStore, newest: Record, inventory: Inventory | None = None) -> None:
@@ -67,11 +68,20 @@ class Retention:
         steps.pop(newest.step, None)  # a step's later checkpoint replaces its earlier one
         newest_first = list(reversed(steps.values()))
         kept = set(newest_first if self.keep < 0 else newest_first[: self.keep - 1])
+        for name in self._for_rewinds(newest_first, newest):
+            record = inventory.record(name)  # a rewind would bring back its choice of the best
+            kept |= {name, *(steps[step] for step in (record.best_steps if record else ()) if step in steps)}
         for name in older:
             is_good = steps.get(step_of(name)) == name
             if name not in kept and not (is_good and self._is_kept_for_good(name, newest, inventory)):
                 inventory.remove(name, like=newest)
         inventory.remove_unused_shared(newest)
+
+    def _for_rewinds(self, newest_first: list[str], newest: Record) -> list[str]:
+        """Those within a rewind's reach, and the one before them."""
+        if self.rewind_steps is None:
+            return []
+        return newest_first[: 1 + sum(step_of(name) > newest.step - self.rewind_steps for name in newest_first)]
 
     def _is_kept_for_good(self, name: str, newest: Record, inventory: Inventory) -> bool:
         if step_of(name) in newest.best_steps or (self.is_milestone and self.is_milestone(step_of(name))):

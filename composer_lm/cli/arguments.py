@@ -72,6 +72,14 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
     add("overrides", nargs="*", default=[], metavar="key=value", help="as in max_duration=100ba or model.n_layers=2")
     add("--ranks", type=_count, metavar="N", help="start that many on this machine, in place of another launcher")
 
+    add = verb("batch", verbs.run_batch, "print the text that a step trains on, with each row's source").add_argument
+    add("recipe", metavar="RECIPE")
+    add("overrides", nargs="*", default=[], metavar="key=value")
+    add("--step", type=_count, required=True, metavar="N", help="counted from 1, as in metrics.jsonl")
+    add("--count", type=_count, default=1, metavar="K", help="the number of steps; default: 1")
+    add("--rewinds", type=_whole, metavar="N", help="as it was after N of the run's rewinds; default: after all")
+    add("--json", action="store_true", help="print one JSON object for each row")
+
     add = verb("sweep", verbs.run_sweep, "search for a recipe's best settings, or resume that search").add_argument
     add("sweep", metavar="SWEEP_YAML", help="such as recipes/sweeps/shakespeare-char.yaml")
     add("overrides", nargs="*", default=[], metavar="key=value", help="of the recipe, in every trial")
@@ -135,6 +143,12 @@ def _with_model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add("--trust-remote-code", action="store_true", help="run the code that comes with a Hugging Face model")
     add("--code-path", action="append", default=[], metavar="FILE", help="a Python file that registers the model")
     return parser
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number")
+    return int(text)
 
 
 def _count(text: str) -> int:

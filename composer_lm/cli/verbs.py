@@ -54,6 +54,15 @@ def run_train(args: Arguments) -> int:
     return 0
 
 
+def run_batch(args: Arguments) -> None:
+    from composer_lm.workflows.batch import batch_rows
+    from data_tools.output.inspection import json_line
+
+    for row in batch_rows(args.recipe, args.overrides, step=args.step, count=args.count, rewinds=args.rewinds):
+        source = "  ".join(f"{key} {value}" for key, value in row.items() if key != "text" and value is not None)
+        print(json_line(row) if args.json else f"{source}  {json_line(row['text'])}")
+
+
 def run_sweep(args: Arguments) -> None:
     from composer_lm.workflows.sweep import sweep
 

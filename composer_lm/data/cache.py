@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 
 def locked(shard: Path) -> BaseFileLock:
@@ -23,21 +23,23 @@ def _last_use(shard: Path) -> Path:
 class ShardCache:
     """The shards in `folders`, together kept under `limit` bytes by removing those longest unused.
 
-    With `shards`, those are the only files that are ever removed.
+    With `is_shard`, no other file is ever removed.
     """
 
-    def __init__(self, folders: list[Path], limit: int | None, shards: Collection[Path] | None = None) -> None:
-        self.shards = shards
-        self.folders = set(folders) | {shard.parent for shard in shards or ()}
+    def __init__(self, folders: list[Path], limit: int | None, is_shard: Callable[[Path], bool] | None = None) -> None:
+        self.is_shard = is_shard
+        self.folders = set(folders)
         self.limit = limit
 
-    def ensure(self, shard: Path, size: int, fetch: Callable[[], None]) -> None:
-        """Call `fetch` unless the shard is here, or another process brings it while we wait."""
-        if shard.exists():
-            if self.limit is not None:
-                _last_use(shard).touch()
+    def ensure(self, shard: Path, size: int, fetch: Callable[[], None], wait: bool = True) -> None:
+        """Call `fetch` unless the shard is here, or another process is bringing it."""
+        if self._use(shard):
             return
-        with locked(shard):
+        try:
+            lock = locked(shard).acquire(blocking=wait)
+        except Timeout:
+            return
+        with lock:
             if not shard.exists():
                 for abandoned in shard.parent.glob(f".{shard.name}*.tmp"):
                     abandoned.unlink()
@@ -45,12 +47,24 @@ class ShardCache:
                 fetch()
                 self._make_room(0)  # others may have been fetching too
 
-    def _make_room(self, size: int) -> None:
+    def reserve(self, sizes: dict[Path, int]) -> list[Path]:
+        """Keep those of these shards that are here, and make room for all the others, which it returns."""
+        missing = [shard for shard in sizes if not self._use(shard)]
+        if missing:
+            self._make_room(sum(sizes[shard] for shard in missing), keep=sizes)
+        return missing
+
+    def _use(self, shard: Path) -> bool:
+        if (is_here := shard.exists()) and self.limit is not None:
+            _last_use(shard).touch()
+        return is_here
+
+    def _make_room(self, size: int, keep: Collection[Path] = ()) -> None:
         if self.limit is None:
             return
         shards = []
         for path in (path for folder in self.folders for path in folder.glob("[!.]*.mds*")):
-            if self.shards is None or path in self.shards:
+            if self.is_shard is None or self.is_shard(path):
                 with suppress(FileNotFoundError):
                     status, use = path.stat(), _last_use(path)
                     used = max(status.st_mtime_ns, use.stat().st_mtime_ns if use.exists() else 0)
@@ -59,6 +73,7 @@ class ShardCache:
         for _, taken, path in sorted(shards):
             if excess <= 0:
                 break
-            path.unlink(missing_ok=True)
-            _last_use(path).unlink(missing_ok=True)
-            excess -= taken
+            if path not in keep:
+                path.unlink(missing_ok=True)
+                _last_use(path).unlink(missing_ok=True)
+                excess -= taken

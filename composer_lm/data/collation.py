@@ -61,7 +61,12 @@ class Sequences(Dataset):
             targets[starts[:, 1:]] = IGNORE
             columns = np.arange(self.seq_len)
             arrays["positions"] = columns - np.maximum.accumulate(columns * starts[:, :-1], axis=1)
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()} | self._streams(numbers)
+
+    def _streams(self, numbers: np.ndarray) -> Batch:
+        """In a mixture, a batch says which stream each row is from."""
+        mixture = self.shards.mixture
+        return {"stream": torch.from_numpy(mixture.spans.of(numbers.clip(0) // self.pieces))} if mixture.names else {}
 
     def _count_documents(self, row: dict[str, Any], part: slice) -> int:
         if "flags" in row:

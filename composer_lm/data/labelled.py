@@ -24,11 +24,17 @@ def padded(rows: list[list[int]]) -> Batch:
 
 
 class _Labelled(Sequences):
-    def _examples(self, numbers: np.ndarray) -> list[tuple[list[int], int | None]]:
-        """Ids and label, shortest first, so that a microbatch holds rows of like length. A filler has no label."""
-        rows = [self.shards.get_item(int(number)) for number in numbers if number != FILLER]
-        examples = [(row["tokens"][: row["length"]].tolist(), int(row["label"])) for row in rows]
-        return [*[([0], None)] * (len(numbers) - len(rows)), *sorted(examples, key=lambda example: len(example[0]))]
+    def _examples(self, numbers: np.ndarray) -> tuple[list[tuple[list[int], int | None]], Batch]:
+        """Ids and label, shortest first, so that a microbatch holds rows of like length. And the rows' streams."""
+        examples = list(map(self._example, numbers))
+        order = sorted(range(len(numbers)), key=lambda n: (numbers[n] != FILLER, len(examples[n][0])))
+        return [examples[n] for n in order], self._streams(numbers[order])
+
+    def _example(self, number: int) -> tuple[list[int], int | None]:
+        if number == FILLER:
+            return [0], None
+        row = self.shards.get_item(int(number))
+        return row["tokens"][: row["length"]].tolist(), int(row["label"])
 
 
 class TextsWithLabels(_Labelled):
@@ -37,9 +43,10 @@ class TextsWithLabels(_Labelled):
         self.classes = [labels.index(label) for label in self.manifest.labels]  # the model's numbers for the shards'
 
     def _batch(self, numbers: np.ndarray) -> Batch:
-        texts, labels = zip(*self._examples(numbers), strict=True)
+        examples, streams = self._examples(numbers)
+        texts, labels = zip(*examples, strict=True)
         targets = torch.tensor([IGNORE if label is None else self.classes[label] for label in labels])
-        return padded(list(texts)) | {"targets": targets, "real": targets != IGNORE}
+        return padded(list(texts)) | {"targets": targets, "real": targets != IGNORE} | streams
 
 
 class LabelsToTexts(_Labelled):
@@ -52,7 +59,8 @@ class LabelsToTexts(_Labelled):
 
     def _batch(self, numbers: np.ndarray) -> Batch:
         inputs, targets, real = [], [], []
-        for text, label in self._examples(numbers):
+        examples, streams = self._examples(numbers)
+        for text, label in examples:
             prompt = [0] if label is None else self.prompts[label]
             plain = (token for token in text if token not in self.added)
             answer = [IGNORE] if label is None else [*plain, self.manifest.tokenizer.eos_id]
@@ -60,4 +68,4 @@ class LabelsToTexts(_Labelled):
             targets.append(torch.tensor([*[IGNORE] * (len(prompt) - 1), *answer][: self.seq_len]))
             real.append(label is not None)
         counts = dict.fromkeys(("real", "documents"), torch.tensor(real))
-        return padded(inputs) | counts | {"targets": pad_sequence(targets, True, IGNORE)}
+        return padded(inputs) | counts | streams | {"targets": pad_sequence(targets, True, IGNORE)}

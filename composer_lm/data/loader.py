@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import suppress
-from functools import partial
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -20,9 +18,11 @@ from torch.utils.data import DataLoader
 
 from composer_lm import compat
 from composer_lm.data.collation import Batch, Sequences
-from composer_lm.data.order import FILLER, rank_share
+from composer_lm.data.order import DataOrder, rank_share
+from composer_lm.data.prefetch import Prefetcher
 from composer_lm.distributed.signals import held_back, leave_signals_to_the_rank
 from composer_lm.distributed.world import World
+from composer_lm.recipe.durations import Clock
 from data_tools.common.errors import Failure
 
 
@@ -40,17 +40,21 @@ class BatchLoader:
         predownload: int = 8,
         pin_memory: bool = False,
         max_rows: int | None = None,
+        order: DataOrder | None = None,
     ) -> None:
+        """With an `order`, its clock gives the batches and the epochs, and `global_batch_size` is the largest."""
+        shards, pieces = sequences.shards, sequences.pieces
         self.sequences = sequences
         self.rows = min(len(sequences), max_rows or len(sequences))
         self.global_batch_size = global_batch_size
         self.world = world
-        self.drop_last = drop_last
-        self.predownload = predownload if sequences.shards.caches else 0
+        clock = Clock(global_batch_size, sequences.seq_len, self.rows - drop_last * (self.rows % global_batch_size))
+        self.order = order or shards.mixture.order(shards.shuffling, pieces, clock)
         self.position: Callable[[], tuple[int, int]] = lambda: (0, 0)  # the epoch, and its batches already done
         # Called before each batch that `may_be_late`, with a function that waits a moment and says if it has come.
         self.wait: Callable[[Callable[[], bool]], None] | None = None
-        self._downloader = Thread()
+        downloads = predownload and shards.caches and world.local_rank == 0
+        self._prefetcher = Prefetcher(shards, pieces, world, predownload) if downloads else None
         self._loader = DataLoader(
             sequences,
             sampler=_Shares(self._shares),
@@ -73,34 +77,40 @@ class BatchLoader:
         return bool(self.sequences.shards.caches)
 
     def __len__(self) -> int:
-        batches = self.rows / self.global_batch_size
-        return math.floor(batches) if self.drop_last else math.ceil(batches)
+        """The batches of the present epoch."""
+        clock = self.order.clock
+        return len(clock.steps_of_epoch(self.position()[0])) if clock.rows_per_epoch else 0
 
     def __iter__(self) -> Iterator[Batch]:
+        step = self._steps().start
         with held_back():
             batches = iter(self._loader)
+        self.download_ahead(step)
         for batch in _awaited(batches, self.wait) if self.wait and self.may_be_late else batches:
             if isinstance(batch, Failure):
                 raise batch
+            self.download_ahead(step)  # the node's other ranks may still be reading this step's rows
+            step += 1
             yield batch
+
+    def download_ahead(self, step: int = 1) -> None:
+        """Begin to download the shards of `step` and of those after it, in the background."""
+        if self._prefetcher:
+            self._prefetcher.look_ahead(self.order, step, self.order.clock.total_steps or self._steps().stop - 1)
 
     def close(self) -> None:
         compat.stop_workers(self._loader)
+        if self._prefetcher:
+            self._prefetcher.close()
+
+    def _steps(self) -> range:
+        epoch, done = self.position()
+        return self.order.clock.steps_of_epoch(epoch)[done:] if len(self) else range(1, 1)
 
     def _shares(self) -> Iterator[np.ndarray]:
-        epoch, done = self.position()
-        order = self.sequences.shards.epoch_order(epoch, self.sequences.pieces)[: self.rows]
-        share = partial(rank_share, order, self.global_batch_size, self.world)
-        for batch in range(done, len(self)):
-            if self.predownload and not self._downloader.is_alive():
-                ahead = np.concatenate([share(batch + n) for n in range(self.predownload + 1)])
-                self._downloader = Thread(target=self._prefetch, args=(ahead[ahead != FILLER],), daemon=True)
-                self._downloader.start()
-            yield share(batch)
-
-    def _prefetch(self, numbers: np.ndarray) -> None:
-        with suppress(Failure, OSError):  # reading the row will meet the same failure, and report it
-            self.sequences.shards.prefetch(numbers // self.sequences.pieces)
+        order = self.order
+        for step in self._steps():
+            yield rank_share(order.batch(step), order.clock.batch_size_at(step), self.world)
 
 
 def _awaited(batches: Iterator[Any], wait: Callable[[Callable[[], bool]], None]) -> Iterator[Any]:

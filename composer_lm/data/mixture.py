@@ -1,16 +1,29 @@
 """The data of one loader: one set of shards, or several mixed by weight. No torch here."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import xxhash
 
-from composer_lm.data.order import DataOrder
+from composer_lm.data.epoch_order import EpochOrder, Shuffling
+from composer_lm.data.index import Spans
+from composer_lm.data.interleaving import Shares, shares_of
+from composer_lm.data.order import DataOrder, Mix, StreamOrder
 from composer_lm.data.source import Source
+from composer_lm.data.walk import GROUP, WHOLE_DATASET, LazyWalk, WholeWalk
+from composer_lm.recipe.durations import Clock
 from composer_lm.recipe.loaders import Dataset
 from data_tools.common.errors import InputError
 from data_tools.output.shards import read_tokens
+
+
+class Passes(NamedTuple):
+    """How a stream's passes are made. A run keeps that, whatever streams are added to it."""
+
+    is_whole: bool  # shuffled as one, or else a group at a time
+    left_out: int = 0  # the sequences that `drop_last` takes off the end of each
 
 
 @dataclass(frozen=True)
@@ -18,6 +31,7 @@ class Mixture:
     sources: list[Source]
     weights: list[dict[str, float]]  # for each source, StreamingDataset's `proportion`, `repeat` or `choose`, or none
     epoch_size: int | None = None
+    names: list[str] = field(default_factory=list)  # of the recipe's `streams`, if it has any
 
     @classmethod
     def of(cls, source: Source) -> "Mixture":
@@ -41,7 +55,7 @@ class Mixture:
                 )
         if len({source.folder.resolve() for source in sources}) < len(sources):
             raise InputError("Two streams name the same shards. Keep one, and give it a `repeat` or `proportion`.")
-        return cls(sources, [stream.weight for stream in streams], dataset.epoch_size)
+        return cls(sources, [stream.weight for stream in streams], dataset.epoch_size, list(dataset.streams))
 
     @property
     def first(self) -> Source:
@@ -51,11 +65,54 @@ class Mixture:
     @property
     def rows(self) -> int:
         """The number of rows in an epoch."""
-        return sum(self.order().stream_rows())
+        if self.epoch_size or any(weight.get("proportion") for weight in self.weights):
+            return self.epoch_size or sum(s.rows for s, share in zip(self.sources, self.shares, strict=True) if share)
+        return sum(self._chosen_rows)
 
-    def order(self, **shuffling: Any) -> DataOrder:
-        shard_rows = [[shard["samples"] for shard in source.shards] for source in self.sources]
-        return DataOrder(shard_rows, self.weights, self.epoch_size, **shuffling)
+    @property
+    def proportions(self) -> list[Any]:
+        """As the recipe gives them. Where it gives none, they are the streams' shares."""
+        given = [weight.get("proportion", 0) for weight in self.weights]
+        return given if any(given) else list(shares_of(self._chosen_rows))
+
+    @cached_property
+    def shares(self) -> Shares:
+        return shares_of(self.proportions)
+
+    @cached_property
+    def spans(self) -> Spans:
+        """Finds a row's stream."""
+        return Spans([source.rows for source in self.sources])
+
+    @property
+    def _chosen_rows(self) -> list[int]:
+        rows = (w.get("choose", w.get("repeat", 1) * s.rows) for w, s in zip(self.weights, self.sources, strict=True))
+        return [0 if w.get("proportion") == 0 else int(n) for w, n in zip(self.weights, rows, strict=True)]
+
+    def passes(self, pieces: int, epoch_length: int) -> list[Passes]:
+        """For a new run, whose epochs take `epoch_length` sequences. Only a plain dataset's passes are its epochs."""
+        if len(self.sources) == 1 and not (self.names or self.epoch_size or self.weights[0]):
+            return [Passes(self.rows * pieces <= WHOLE_DATASET, self.rows * pieces - epoch_length)]
+        return [Passes(source.rows * pieces <= GROUP) for source in self.sources]
+
+    def order(self, shuffling: Shuffling, pieces: int, clock: Clock, passes: list[Passes] | None = None) -> DataOrder:
+        """The order without phases or skips. Each row is cut into `pieces` sequences."""
+        streams = []
+        for n, (is_whole, left_out) in enumerate(passes or self.passes(pieces, clock.rows_per_epoch)):
+            rows = self.sources[n].entries.rows
+            walk = (
+                WholeWalk(EpochOrder([rows], [{}], None, shuffling), pieces, left_out)
+                if is_whole
+                else LazyWalk(rows, pieces, shuffling, left_out)
+            )
+            streams.append(StreamOrder(walk, int(self.spans.bounds[n]) * pieces, self.sources[n].fingerprint))
+        return DataOrder(streams, [Mix(0, self.shares)], clock)
+
+    def released_order(self, shuffling: Shuffling, pieces: int, clock: Clock) -> DataOrder:
+        """The first release drew each epoch from all the streams and shuffled it as one, so it is one stream here."""
+        epochs = EpochOrder([source.entries.rows for source in self.sources], self.weights, self.epoch_size, shuffling)
+        walk = WholeWalk(epochs, pieces, self.rows * pieces - clock.rows_per_epoch)
+        return DataOrder([StreamOrder(walk)], [Mix(0, shares_of([1]))], clock)
 
     def read_tokens(self) -> Iterator[Any]:
         """Every id of every source once, a shard at a time."""

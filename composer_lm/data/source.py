@@ -1,16 +1,17 @@
 """One split of a converted corpus, found and checked without reading a row. No torch here."""
 
-import json
 import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from composer_lm.data.foundry.shards import describe_foreign, find_foreign
+from composer_lm.data.index import ShardIndex, read_index
 from data_tools.common.errors import InputError, did_you_mean
 from data_tools.common.storage import Store
 from data_tools.output.manifest import Manifest
@@ -45,7 +46,7 @@ class Source:
                     raise MissingSplit(f"{root} has no split '{split}'. {fix}") from None
                 raise
             manifest = describe_foreign(origin, index, tokenizer)
-            is_packed = any(shard["zip_data"] for shard in json.loads(index)["shards"])
+            is_packed = any(shard["zip_data"] for shard in read_index(index))
             versions = _versions(origin, index)
             cache = _cache(local, origin, index, versions) if remote or is_packed else None
             return cls(root, origin, manifest, index, cache, versions)
@@ -56,8 +57,8 @@ class Source:
             )
         try:
             index = (root / split / "index.json").read()
-            json.loads(index)
-        except (FileNotFoundError, ValueError):
+            read_index(index)
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise InputError(f"{root / split}/index.json is missing or damaged. Convert the corpus again.") from None
         versions = _versions(root / split, index)
         cache = _cache(local, root / split, index, versions) if remote else None
@@ -68,15 +69,19 @@ class Source:
         """Where the shards are read from."""
         return self.cache or self.origin.path
 
+    @cached_property
+    def entries(self) -> ShardIndex:
+        return read_index(self.index)
+
     @property
     def shards(self) -> list[dict[str, Any]]:
-        return json.loads(self.index)["shards"]
+        return list(self.entries)
 
     @property
     def rows(self) -> int:
-        return sum(shard["samples"] for shard in self.shards)
+        return sum(self.entries.rows)
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of the split's content, since the index holds each shard's hash."""
         return xxhash.xxh64_hexdigest(self.index)
@@ -118,8 +123,7 @@ def stored_name(shard: dict[str, Any]) -> str:
 def _versions(origin: Store, index: bytes) -> dict[str, str]:
     """An index without hashes can be the same for other content, so the files' versions stand for that."""
     try:
-        shards = json.loads(index)["shards"]
-        names = [stored_name(shard) for shard in shards if not shard["raw_data"]["hashes"]]
+        names = [stored_name(shard) for shard in read_index(index) if not shard["raw_data"]["hashes"]]
     except (KeyError, TypeError):  # `plan` makes up an index for data that is absent
         return {}
     try:
@@ -131,9 +135,8 @@ def _versions(origin: Store, index: bytes) -> dict[str, str]:
 
 def _cache(local: str | None, origin: Store, index: bytes, versions: dict[str, str]) -> Path:
     """The cache folder. It is named by its content, so that it is never stale, nor mistaken for a corpus."""
-    for shard in json.loads(index)["shards"]:
-        name = PurePosixPath(shard["raw_data"]["basename"])
-        if name.is_absolute() or ".." in name.parts:
+    for name in (shard["raw_data"]["basename"] for shard in read_index(index)):
+        if name.startswith("/") or ".." in name.split("/"):
             raise InputError(f"{origin}/index.json names a shard outside its folder, {name}. Convert the corpus again.")
     base = Path(local).expanduser() if local else None
     if base is None or (base.exists() and not os.access(base, os.W_OK)):

@@ -56,8 +56,8 @@ class Layout:
 
     @property
     def device_batch_size(self) -> int:
-        """The rows that one rank trains on in a step."""
-        return math.ceil(self.recipe.global_train_batch_size / self.data_parallel.size)
+        """The most rows that one rank trains on in a step."""
+        return math.ceil(max(self.recipe.batch_sizes.values()) / self.data_parallel.size)
 
 
 def _placement() -> Placement | None:

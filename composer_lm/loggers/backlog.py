@@ -34,6 +34,9 @@ class Backlog:
             self._repeated_until = last_step
         return self._rows_after(last_step) if self._bytes and last_step < self._start else iter(())
 
+    def forget_repeats(self) -> None:
+        self._repeated_until = -1
+
     def is_repeated(self, step: int) -> bool:
         return step <= self._repeated_until
 

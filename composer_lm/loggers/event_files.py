@@ -82,6 +82,15 @@ class TensorBoard(Tracker):
         total, squares = (sum(middle**power * count for middle, count in bins) for power in (1, 2))
         self.writer.add_histogram_raw(tag, edges[0], edges[-1], sum(counts), total, squares, edges[1:], counts, step)
 
+    def rewound(self, step: int) -> None:
+        if self.worker:
+            self.worker.send(partial(self._purge_after, step))
+
+    def _purge_after(self, step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        self.writer.file_writer.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+
     def saved(self, record: Record, folder: Store) -> None:
         if worker := self.worker:
             worker.send(lambda: self.writer.flush())  # a resume would not repeat these steps

@@ -133,6 +133,10 @@ class MLflow(Tracker):
             table = json.dumps({"columns": columns, "data": rows}, default=str)
             self.files.append((f"{_legal(name)}/step-{self.step if step is None else step}.json", table))
 
+    def rewound(self, step: int) -> None:
+        if self.worker:
+            self.worker.send(self.backlog.forget_repeats)
+
     def saved(self, record: Record, folder: Store) -> None:
         if worker := self.worker:
             self._flush(worker)  # a resume would not repeat these steps

@@ -54,6 +54,10 @@ class Recorder(LoggerDestination):
             if is_number and not name.startswith(_COUNTERS):
                 self.row["train/loss" if name == "loss/train/total" else name.removeprefix("metrics/")] = value
 
+    def forget(self, name: str) -> None:
+        """Take a metric out of this step's row."""
+        self.row.pop(name, None)
+
     def log_hyperparameters(self, hyperparameters: dict[str, Any]) -> None:
         for listener in self.listeners:
             listener.log_hyperparameters(hyperparameters)
@@ -70,6 +74,12 @@ class Recorder(LoggerDestination):
         self.update(checkpoint=record.name)
         for tracker in self.trackers:
             tracker.saved(record, folder)
+
+    def rewound(self, state: State, **entries: Any) -> None:
+        step = state.timestamp.batch.value
+        self.update(step=step, tokens=state.timestamp.token.value, best=self.best.best, **entries)
+        for tracker in self.trackers:
+            tracker.rewound(step)
 
     def end(self, status: str) -> None:
         """Complete the run folder, and then end the trackers."""

@@ -30,6 +30,9 @@ class Tracker(LoggerDestination):
     def saved(self, record: Record, folder: Store) -> None:
         """A checkpoint is complete. This runs on the uploader's thread, and retention waits for it."""
 
+    def rewound(self, step: int) -> None:
+        """The run has gone back to `step`. The steps after it will be logged again, some with other values."""
+
     def end(self, summary: dict[str, Any]) -> None:
         """The run has ended, as its `status` says, and its folder is complete.
 

@@ -201,6 +201,10 @@ class WandB(Tracker):
         self.position = step + self.shift
         self.run.log({**row, "step": step}, step=self.position)
 
+    def rewound(self, step: int) -> None:
+        if self.worker:
+            self.worker.send(self.backlog.forget_repeats)
+
     def saved(self, record: Record, folder: Store) -> None:
         """The files are copied to W&B's staging folder now, since retention may remove them before they are sent."""
         if not (self.worker and self.log_artifacts):

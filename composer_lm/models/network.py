@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +23,15 @@ class Scores(NamedTuple):
 
     nll: Tensor
     correct: Tensor | None  # how often the top logit is the target; counted only without gradients
+
+
+@dataclass
+class TokenLosses:
+    """What a task asks of a network's loss beside its sum, and the answers from the latest training pass."""
+
+    z_weight: float = 0.0
+    nll: Tensor | None = None  # of each position, without a gradient
+    z_loss: Tensor | None = None  # the weighted sum. Its gradient may be in that of the loss already
 
 
 class ElementSizes(NamedTuple):
@@ -112,6 +122,7 @@ class Network(Trainable):
     """A causal language model. FSDP gathers weights around `forward`, so the loss is computed inside it."""
 
     forward_methods = ("logits",)
+    token_losses: TokenLosses | None = None  # for `head_loss`
 
     @property
     def logits_per_token(self) -> int:

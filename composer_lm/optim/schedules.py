@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Annotated, Any
 
@@ -15,6 +16,8 @@ from composer_lm.recipe.durations import Clock, Steps
 from data_tools.common.errors import InputError
 
 log = logging.getLogger(__name__)
+
+_NOTABLE_DROP = 1.5
 
 Factor = Annotated[float, Field(ge=0, le=1)]
 Scheduler = Callable[[Any], float]  # Composer's protocol: a state in, a factor on the peak learning rate out
@@ -135,6 +138,7 @@ class InverseSquareRoot:
 
 def build_schedule(component: Component, clock: Clock) -> Any:
     """Build a schedule, and refuse the contradictory options that Composer's own would accept."""
+    component = replace(component, options=component.options | placed_durations(component, clock))
     options, place = component.arguments(clock, total_steps=clock.total_steps), component.place
     given = [key for key in ("t_warmup", "t_max", "t_0") if options.get(key) is not None]
     steps = {key: Time.from_input(options[key], "ba").value for key in given}
@@ -154,12 +158,30 @@ def build_schedule(component: Component, clock: Clock) -> Any:
     return component.build(clock, total_steps=clock.total_steps)
 
 
+def placed_durations(component: Component, clock: Clock) -> dict[str, str]:
+    """In steps, the stages that do not begin with the run. If the batch size changes, it matters where they lie."""
+    written, steps = component.options, {}
+    if not (component.is_built_in and clock.batch_changes):
+        return {}
+    component.arguments(clock, total_steps=clock.total_steps)  # refuses what is no duration
+    if "t_anneal" in written:
+        steps["t_anneal"] = clock.steps_until(clock.total_steps, written["t_anneal"])
+    if component.name == "infinite":
+        steps["t_cooldown"] = clock.steps_after(clock.steps(written["t_warmup"]), written["t_cooldown"])
+    elif "t_cooldown" in written:
+        steps["t_cooldown"] = clock.steps_until(clock.steps(written.get("t_max") or "1dur"), written["t_cooldown"])
+    for key in written.keys() & {"t_0", "step_size", "t_scale"}:
+        with (component.place / key).blamed_for(ValueError):
+            steps[key] = clock.period(written[key])
+    return {key: f"{count}ba" for key, count in steps.items()}
+
+
 def rate_factor(scheduler: Scheduler, step: int, clock: Clock) -> float:
     """The factor on the peak learning rate for `step`, counted from 1."""
     # Composer's schedulers refuse to end before the run does. If it seems to end with them, they stay flat afterwards.
     end = min(clock.total_steps, Time.from_input(getattr(scheduler, "t_max", f"{clock.total_steps}ba")).value)
     tokens = clock.tokens(step)
-    now = Timestamp(batch=step, epoch=step // clock.steps_per_epoch, sample=tokens // clock.seq_len, token=tokens)
+    now = Timestamp(batch=step, epoch=int(clock.epochs(step)), sample=tokens // clock.seq_len, token=tokens)
     epoch = Time.from_batch(clock.steps_per_epoch)
     return scheduler(SimpleNamespace(timestamp=now, max_duration=Time.from_batch(end), dataloader_len=epoch))
 
@@ -170,24 +192,53 @@ class LearningRate(Callback):
     Composer's own stepping lags the schedule by two steps, and on resume it ignores a changed learning rate.
     """
 
-    def __init__(self, optimizer: Optimizer, scheduler: Scheduler, clock: Clock) -> None:
+    def __init__(
+        self, optimizer: Optimizer, scheduler: Scheduler, clock: Clock, scales: Sequence[tuple[int, float]] = ()
+    ) -> None:
+        """Each of `scales` is a step, and a further factor on the learning rate after it."""
         self.peaks = [group["lr"] for group in optimizer.param_groups]
         self.scheduler = scheduler
         self.clock = clock
-        self.earlier: dict[str, int] = {}
+        self.scales = scales
+        self.factor = 0.0  # the schedule's, at the latest step
+        self.earlier: dict[str, Any] = {}
 
     def batch_start(self, state: State, logger: Logger) -> None:
-        factor = rate_factor(self.scheduler, state.timestamp.batch.value + 1, self.clock)
+        step = state.timestamp.batch.value + 1
+        self.factor = rate_factor(self.scheduler, step, self.clock)
+        factor = self.factor * next((scale for after, scale in reversed(self.scales) if step > after), 1.0)
         groups = state.optimizers[0].param_groups
         for group, peak in zip(groups, self.peaks, strict=True):
             group["lr"] = peak if group.get("fixed_lr") else peak * factor
         logger.log_metrics({"lr": groups[0]["lr"]})
 
     def after_load(self, state: State, logger: Logger) -> None:
+        step = state.timestamp.batch.value
+        if isinstance(self.scheduler, Annealed) and "settled" in self.earlier:
+            self._keep_stages(self.scheduler, step)
+        if 0 < step < self.clock.total_steps:
+            self._warn_of_a_drop(step)
+
+    def _warn_of_a_drop(self, step: int) -> None:
+        anneal_from, factor = (
+            getattr(self.scheduler, "anneal_from", step),
+            rate_factor(self.scheduler, step, self.clock),
+        )
+        if anneal_from < min(step, self.earlier.get("anneal_from", step)):
+            left = self.clock.total_steps - step
+            log.warning(
+                f"The annealing would have begun after step {anneal_from}, and the run continues from step {step}. So "
+                f"the learning rate drops to {factor:.2g} of its peak in one step. To anneal from here, set "
+                f"scheduler.t_anneal={left}ba, or raise max_duration."
+            )
+        elif factor < self.factor / _NOTABLE_DROP:
+            log.warning(
+                f"Under this schedule the learning rate drops from {self.factor:.2g} to {factor:.2g} of its peak in "
+                f"one step. To anneal from step {step}, use warmup_stable_decay with the steps left as t_anneal."
+            )
+
+    def _keep_stages(self, schedule: Annealed, step: int) -> None:
         """Under a longer duration, stages that are given as fractions must not stretch over steps that are done."""
-        schedule, step = self.scheduler, state.timestamp.batch.value
-        if not (isinstance(schedule, Annealed) and self.earlier):
-            return
         if step > self.earlier["anneal_from"] and schedule.anneal_from > self.earlier["anneal_from"]:
             kept = self.earlier["anneal_from"]
             raise InputError(
@@ -201,7 +252,7 @@ class LearningRate(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         stages = ("settled", "anneal_from") if isinstance(self.scheduler, Annealed) else ()
-        return {name: getattr(self.scheduler, name) for name in stages}
+        return {name: getattr(self.scheduler, name) for name in stages} | {"factor": self.factor}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.earlier = state
+        self.earlier, self.factor = state, state.get("factor", 0.0)

@@ -19,8 +19,8 @@ class Stream(Section):
     """As in the dataset."""
     split: str | None = None
     """Default: the dataset's."""
-    proportion: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """Its share of the rows, relative to the other streams'. Give it to all of them or to none."""
+    proportion: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    """Its share of the rows, relative to the others'. Give it to all or to none. 0 keeps a stream for a later phase."""
     repeat: Annotated[float, Field(gt=0, le=limits.REPEATS)] | None = None
     """Or how many times an epoch takes its rows; it may be a fraction."""
     choose: Rows | None = None
@@ -55,7 +55,7 @@ class Dataset(Section):
     streams: dict[str, Stream] = {}
     """Several sets of shards to mix, by name. `local` is then only where the remote ones are cached."""
     epoch_size: Rows | None = None
-    """The rows in an epoch, drawn from the data anew each time. Default: as many as there are."""
+    """The rows in an epoch. The next one continues where it ends. Default: as many as there are."""
     shuffle: bool = False
     """Take the rows in a new order each epoch."""
     shuffle_seed: Seed | None = None
@@ -65,11 +65,11 @@ class Dataset(Section):
     shuffle_block_size: PositiveInt = 1 << 18
     """How many rows are mixed with each other. Their shards should fit in the cache together."""
     num_canonical_nodes: PositiveInt = 1
-    """Part of the order, whatever the real node count. A multiple of that count spares nodes each other's shards."""
+    """Part of the order, whatever the real node count. Without streams, a multiple of it spares nodes downloads."""
     cache_limit: ByteSize | None = None
     """The most disk that cached shards may take, as in `20gb`."""
     predownload: NonNegativeInt = 8
-    """How many batches ahead shards are downloaded."""
+    """Shards are downloaded at least this many batches ahead. 0 downloads each only when it is needed."""
 
     def shuffling(self, seed: int) -> dict[str, Any]:
         """The settings of its order, under a recipe with this `seed`."""
@@ -83,7 +83,9 @@ class Dataset(Section):
             _check_places(self.local, self.remote)
         elif self.remote:
             raise BadKey("remote", "with `streams`, each names its own data. Move it into a stream.")
-        if len({stream.proportion is None for stream in streams}) > 1:
+        if streams and all(stream.proportion == 0 for stream in streams):
+            raise BadKey("streams", "every `proportion` is 0, so there is nothing to read. Raise one.")
+        if len({stream.proportion is None for stream in streams if stream.proportion != 0}) > 1:
             raise BadKey("streams", "only some have a `proportion`. Give it to all, or use `repeat` or `choose`.")
         if self.epoch_size and any(stream.repeat or stream.choose for stream in streams):
             raise BadKey("epoch_size", "`repeat` and `choose` set that already. Remove it, or use `proportion`.")

@@ -10,6 +10,7 @@ from composer_lm.recipe import limits
 from composer_lm.recipe.components import Component
 from composer_lm.recipe.durations import Duration, Interval, WallTime, parse
 from composer_lm.recipe.loaders import EvalLoader, TrainLoader
+from composer_lm.recipe.phases import Phase, StepRanges
 from composer_lm.recipe.places import BadKey, Place
 from composer_lm.recipe.section import Options, Section, Seed, Which
 from data_tools.common.errors import did_you_mean
@@ -156,6 +157,10 @@ class Recipe(Section):
     """A teacher to learn from."""
     train_loader: TrainLoader
     """The training data."""
+    phases: list[Phase] = []
+    """Changes to the mixture or the batch size. Each holds from its start until the next."""
+    skip_batches: StepRanges = []
+    """Ranges of steps, as in `[[1200, 1400]]`, whose batches are passed over. The run keeps its length."""
     eval_loader: list[EvalLoader] = []
     """One loader, or a list with labels."""
     evaluators: dict[str, Options] = {}
@@ -247,7 +252,7 @@ class Recipe(Section):
 
     _place: Place = Place()
 
-    @field_validator("eval_loader", mode="before")
+    @field_validator("eval_loader", "phases", mode="before")
     @classmethod
     def _one_or_many(cls, given: Any) -> Any:
         return [given] if isinstance(given, dict) else [] if given is None else given
@@ -291,6 +296,8 @@ class Recipe(Section):
             raise BadKey("save_overwrite", "a run that resumes overwrites nothing. Set autoresume=false too.")
         if not self.eval_interval and self.callbacks.keys() & {"early_stopping", "threshold_stopper"}:
             raise BadKey("callbacks", "a run that is evaluated only at its end cannot stop early. Set eval_interval.")
+        if "rewind" in self.callbacks and not self.save_folder:
+            raise BadKey("callbacks", "`rewind` goes back to a checkpoint, and there are none. Set save_folder.")
         if self.algorithms.keys() >= {"ema", "swa"}:
             raise BadKey("algorithms", "a run keeps one average of its weights. Choose `ema` or `swa`.")
         if self.test_checkpoint == "best" and not (self.evaluates and self.save_folder and self.save_best.keep):
@@ -310,6 +317,12 @@ class Recipe(Section):
     @property
     def evaluates(self) -> bool:
         return bool(self.eval_loader or self.evaluators)
+
+    @property
+    def batch_sizes(self) -> dict[str, int]:
+        """Each global batch size, by its key."""
+        sizes = {f"phases.{n}.global_train_batch_size": p.global_train_batch_size for n, p in enumerate(self.phases)}
+        return {"global_train_batch_size": self.global_train_batch_size} | {k: v for k, v in sizes.items() if v}
 
     def place(self, key: str) -> Place:
         return self._place / key

@@ -31,6 +31,7 @@ class Mark:
     x: float
     label: str
     colour: int = 0
+    kind: str = "resumed"  # for the legend
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def line_chart(
         )
     parts += [_drawn(line, across, up) for line in lines]
     keys = [swatch(line.colour, line.is_dashed) + escape(line.label) for line in lines if len(lines) > 1]
-    keys += ["▾ resumed"] if marks else []
+    keys += [f"▾ {', '.join(dict.fromkeys(mark.kind for mark in marks))}"] if marks else []
     legend = "".join(f"<span>{key}</span>" for key in (keys if is_wide else []) + ["log scale"] * is_log)
     return (
         f'<figure class="{"wide" if is_wide else "narrow"}"><figcaption><b>{escape(title)}</b>{legend}</figcaption>'

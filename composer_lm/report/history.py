@@ -5,6 +5,8 @@ import re
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from data_tools.common.secrets import without_secrets
 
 # There is one of these for each parameter or block, which would make hundreds of charts.
 _PER_MODULE = re.compile(r"l2_norm/\w+/(?!global$)|activations/")
+_MOST_SKIPS = 100  # that are marked. The chart of `train/skipped` has them all
 
 Points = tuple["array[float]", "array[float]"]  # steps, and their values
 
@@ -40,6 +43,27 @@ class History:
     @property
     def name(self) -> str:
         return str(self.recipe.get("run_name") or self.folder.resolve().name)
+
+    def events(self) -> list[tuple[int, str, str]]:
+        """The step, the kind and a description of each resume, phase, skip and rewind so far."""
+        summary = self.summary
+        events = [(step, "resumed", f"resumed from step {step:,}") for step in summary.get("resumed_from", [])]
+        planned = [
+            (step + 1, "phase", f"a phase began with step {step + 1:,}") for step in summary.get("phases_after", [])
+        ]
+        for first, last in summary.get("skipped_batches", []):
+            planned.append((first, "batches skipped", f"skipped the batches of steps {first:,} to {last:,}"))
+        events += [event for event in planned if event[0] <= summary["step"]]
+        for rewind in summary.get("rewinds", []):
+            first, last = rewind["skipped"]
+            what = f"rewound from a spike at step {rewind['step']:,}, past the batches of steps {first:,} to {last:,}"
+            events.append((first, "rewound", what))
+        events += [(step, "step skipped", f"skipped step {step:,}") for step in self._skipped_steps[:_MOST_SKIPS]]
+        return sorted(events)
+
+    @cached_property
+    def _skipped_steps(self) -> list[int]:
+        return [int(step) for step in compress(*self.metrics.get("train/skipped", ((), ())))]
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -23,7 +23,15 @@ Runs = dict[str, History]  # by a label of their own
 def write_report(folders: list[Path], out: Path) -> None:
     runs = _labelled([History.read(folder) for folder in folders])
     title = next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs"
-    body = [_overview(runs), *_charts(runs), *_differences(runs), *_samples(runs), *_tables(runs), *_recipes(runs)]
+    body = [
+        _overview(runs),
+        *_charts(runs),
+        *_events(runs),
+        *_differences(runs),
+        *_samples(runs),
+        *_tables(runs),
+        *_recipes(runs),
+    ]
     Store(str(out)).write(document(title, "\n".join(body)).encode(errors="replace"))
 
 
@@ -56,7 +64,7 @@ def _metric_names(runs: Runs) -> list[str]:
 
 
 def _losses(runs: Runs) -> list[str]:
-    return [name for name in _metric_names(runs) if name.endswith("/loss")]
+    return [name for name in _metric_names(runs) if name.endswith("/loss") and not name.startswith("stream/")]
 
 
 def _overview(runs: Runs) -> str:
@@ -76,9 +84,11 @@ def _charts(runs: Runs) -> Iterator[str]:
         yield "<p>No metrics have been logged.</p>"
         return
     main = [_chart(runs, "Loss, by step", losses, is_wide=True)] if losses else []
+    by_stream = [name for name in names if name.startswith("stream/") and name.endswith("/loss")]
+    main += [_chart(runs, "Loss of each stream", by_stream, is_wide=True)] if by_stream else []
     main += [_chart(runs, title, [name]) for name, title in _HEADLINES.items() if name in names]
     yield f'<div class="charts">{"".join(main)}</div>'
-    if others := [name for name in names if name not in losses and name not in _HEADLINES]:
+    if others := [name for name in names if name not in (*losses, *by_stream, *_HEADLINES)]:
         charts = "".join(_chart(runs, name, [name]) for name in others[:_MOST_CHARTS])
         count = f"{_MOST_CHARTS} of {len(others)}" if len(others) > _MOST_CHARTS else len(others)
         yield _folded(f"Other metrics ({count})", f'<div class="charts">{charts}</div>')
@@ -91,11 +101,16 @@ def _chart(runs: Runs, title: str, names: list[str], is_wide: bool = False) -> s
         prefix = f"{label}: " if len(runs) > 1 else ""
         for index, name in enumerate(names):
             if name in run.metrics:
-                is_dashed = len(names) > 1 and name != "train/loss"
+                is_dashed = len(names) > 1 and name != "train/loss" and not name.startswith("stream/")
                 lines.append(Line(prefix + name, *run.metrics[name], place if prefix else index, is_dashed))
-        steps = run.summary.get("resumed_from", [])
-        marks += [Mark(step, f"{prefix}resumed from step {step:,}", place) for step in steps]
+        marks += [Mark(step, prefix + what, place, kind) for step, kind, what in run.events()]
     return line_chart(title, lines, marks, is_wide=is_wide, may_be_log=names != ["lr"])
+
+
+def _events(runs: Runs) -> Iterator[str]:
+    named = zip(_names(runs), runs.values(), strict=True)
+    if rows := [[name, step, what] for name, run in named for step, kind, what in run.events() if kind != "resumed"]:
+        yield f"<h2>Phases, skips and rewinds</h2>{table(['Run', 'Step', 'What happened'], rows)}"
 
 
 def _differences(runs: Runs) -> Iterator[str]:

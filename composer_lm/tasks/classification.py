@@ -31,8 +31,10 @@ class Classifier(Task):
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         logits, smoothing = self._logits(batch), self.network.options.label_smoothing
-        total = F.cross_entropy(logits, batch["targets"], reduction="sum", label_smoothing=smoothing)
-        return total / batch["real"].sum().clamp(min=1)
+        losses = F.cross_entropy(logits, batch["targets"], reduction="none", label_smoothing=smoothing)
+        if self.keeps_row_losses:
+            self.row_losses = losses.detach()
+        return losses.sum() / batch["real"].sum().clamp(min=1)
 
     def eval_forward(self, batch: dict[str, Tensor], outputs: Any = None) -> dict[str, Tensor]:
         logits, true = self._logits(batch)[batch["real"]], batch["targets"][batch["real"]]

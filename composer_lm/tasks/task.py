@@ -23,6 +23,9 @@ class Task(ComposerModel):
     """
 
     directions: ClassVar[Mapping[str, Mode]] = {}
+    # In a mixture, `forward` is asked to leave each row's summed loss here, without a gradient.
+    keeps_row_losses = False
+    row_losses: Tensor | None = None
 
     def __init__(self, network: Any, tokenizer: Any) -> None:
         super().__init__()
@@ -42,10 +45,15 @@ class Task(ComposerModel):
 
     def loss(self, outputs: Tensor, batch: dict[str, Tensor]) -> Tensor | dict[str, Tensor]:
         """Composer trains on the `total`, and logs each term."""
-        if not (terms := self.network.auxiliary_losses()):
+        if not (terms := self.auxiliary_losses(batch)):
             return outputs
-        auxiliary, named = sum(terms.values()), {f"aux_loss/{name}": term for name, term in terms.items()}
+        auxiliary: Any = sum(terms.values())
+        named = {f"aux_loss/{name}": term for name, term in terms.items()}
         return {"total": outputs + auxiliary, "main": outputs, "aux_loss": auxiliary, **named}
+
+    def auxiliary_losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Named and weighted terms of the latest forward pass, each a mean over its tokens."""
+        return self.network.auxiliary_losses()
 
     def compile_loss(self, **options: Any) -> None:
         """Compile the part of the loss that runs outside the model's graph."""

@@ -1,6 +1,7 @@
 """A job -> a Composer Trainer. This is the only place that builds one."""
 
 import logging
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -9,13 +10,18 @@ from composer import Callback, Trainer
 from composer.loggers import LoggerDestination
 
 from composer_lm import compat, registry
+from composer_lm.algorithms.clipping import GradientNorm
+from composer_lm.algorithms.skip_step import SkipStep
 from composer_lm.callbacks.divergence import FiniteLoss
 from composer_lm.callbacks.monitor import BestSteps
 from composer_lm.callbacks.preemption import Preemption
 from composer_lm.callbacks.reseed import Reseed
+from composer_lm.callbacks.rewind import Rewind
 from composer_lm.callbacks.scalars import ModuleScalars
+from composer_lm.callbacks.streams import StreamMetrics
 from composer_lm.callbacks.throughput import Throughput, peak_flops
 from composer_lm.callbacks.trace import Trace
+from composer_lm.callbacks.unscored import UnscoredSteps
 from composer_lm.checkpoints.manager import CheckpointManager
 from composer_lm.distributed import sharding
 from composer_lm.distributed.collectives import Ranks
@@ -29,6 +35,7 @@ from composer_lm.models.ops.matmul import has_native_bf16
 from composer_lm.optim.muon import Muon
 from composer_lm.optim.schedules import LearningRate
 from composer_lm.recipe.durations import Every
+from composer_lm.tasks.task import Task
 from composer_lm.training import dataloaders, memory
 from composer_lm.training.components import Components, build_components, build_optimizer
 from composer_lm.training.evaluation import Evaluation
@@ -36,6 +43,8 @@ from composer_lm.training.job import Job
 from composer_lm.training.network import build_task, load_teacher
 from composer_lm.training.out_of_memory import ShrinkingMicrobatch, may_shrink
 from composer_lm.training.resume import Restore, Start
+from composer_lm.training.rewinding import Rewinder
+from composer_lm.training.run_order import RunOrder
 from composer_lm.training.saving import Checkpointer
 from data_tools.common.errors import InputError
 
@@ -51,10 +60,13 @@ BEFORE_THE_RECIPES: tuple[type, ...] = (
     Evaluation,  # makes the metrics that `Restore` fills
     Restore,
     Reseed,
+    dataloaders.FollowLoaders,
     ShrinkingMicrobatch,
     LearningRate,
     Throughput,  # so that it does not time the recipe's callbacks
     FiniteLoss,  # so that no callback acts on a step that has diverged
+    UnscoredSteps,
+    StreamMetrics,
     ModuleScalars,
 )
 AFTER_THE_RECIPES: tuple[type, ...] = (
@@ -73,6 +85,7 @@ class TrainerParts:
     recorder: Recorder
     checkpointer: Checkpointer | None
     recomputes: bool = False  # whether activation checkpointing is on
+    rewinder: Rewinder | None = None
 
 
 def build_trainer(
@@ -101,10 +114,14 @@ def build_trainer(
         if may_shrink(job, device)
         else None
     )
-    checkpointer = Checkpointer(job, checkpoints, recorder, network, kept_step) if checkpoints.saved else None
+    order = start.order or RunOrder.fresh(job)
+    recorder.summary |= order.summary()
+    checkpointer = Checkpointer(job, checkpoints, recorder, network, kept_step, order) if checkpoints.saved else None
     evaluation = Evaluation(job, components.evaluators, task)
-    drop_last = recipe.train_loader.drop_last
-    train = dataloaders.batch_loader(job, recipe.train_loader, job.train, clock.batch_size, device, drop_last=drop_last)
+    largest_batch = max(recipe.batch_sizes.values())
+    train = dataloaders.batch_loader(job, recipe.train_loader, job.train, largest_batch, device, order=order.order)
+    eval_rows = min(plan.microbatch, math.ceil(clock.batch_size / job.data_parallel.size))  # whatever phases are added
+    has_norm = any(isinstance(algorithm, GradientNorm) for algorithm in components.algorithms)
     split = dataloaders.equal_microbatches if recipe.compile_config else dataloaders.counted_microbatches
 
     with parallelize(job, task, device, precision, plan.recomputes, fill) as placement:
@@ -116,10 +133,13 @@ def build_trainer(
             Tf32(recipe.tf32) if device == "gpu" else None,
             Trace(recipe.profiler, job.folder.path / "traces", job.world.rank) if recipe.profiler else None,
             dataloaders.CloseLoaders(),
+            dataloaders.FollowLoaders(job),
             Restore(checkpoints, start, own_only=[components.best, *recorder.listeners, shrinking]),
-            LearningRate(optimizer, components.scheduler, clock),
+            LearningRate(optimizer, components.scheduler, clock, [(s.after_step, s.lr_scale) for s in job.stages]),
             _throughput(job, network, device, precision),
             FiniteLoss(),
+            UnscoredSteps(ranks, recorder.forget),
+            _stream_metrics(job, task, order),
             ModuleScalars(ranks),
             *(reseed, shrinking, evaluation, components.best, checkpointer, preemption),
             *recorder.listeners,  # as callbacks they get every event, and from the recorder they get the metrics
@@ -129,13 +149,13 @@ def build_trainer(
             seed=recipe.seed,
             model=task,
             optimizers=optimizer,
-            algorithms=[*components.algorithms, sharding.FixedBuckets()],
+            algorithms=[*components.algorithms, *([] if has_norm else [GradientNorm()]), sharding.FixedBuckets()],
             callbacks=in_order(own_callbacks, components.callbacks),
             loggers=[recorder],
             progress_bar=False,
             train_dataloader=dataloaders.data_spec(train, split),
             spin_dataloaders=False,
-            eval_dataloader=evaluation.for_composer(plan.microbatch, kept_step, ranks) or None,
+            eval_dataloader=evaluation.for_composer(eval_rows, kept_step, ranks) or None,
             max_duration=f"{job.last_step}ba",
             device_train_microbatch_size=plan.microbatch,
             accumulate_train_batch_on_tokens=True,
@@ -143,11 +163,22 @@ def build_trainer(
         )
     if shrinking:
         shrinking.watch(trainer)
+    for algorithm in components.algorithms:
+        if isinstance(algorithm, SkipStep):
+            algorithm.watch(trainer)
     if recipe.component("optimizer").is_built_in:  # a user's optimizer may need a closure
         compat.step_without_closure(trainer)
     state = trainer.state
     train.position = lambda: (state.timestamp.epoch.value, state.timestamp.batch_in_epoch.value)
-    return TrainerParts(trainer, recorder, checkpointer, plan.recomputes)
+    rewind = next((callback for callback in components.callbacks if isinstance(callback, Rewind)), None)
+    rewinder = Rewinder(rewind, trainer, recorder, checkpointer) if rewind and checkpointer else None
+    return TrainerParts(trainer, recorder, checkpointer, plan.recomputes, rewinder)
+
+
+def _stream_metrics(job: Job, task: Task, order: RunOrder) -> StreamMetrics | None:
+    if not job.train.names:
+        return None
+    return StreamMetrics(job.train.names, task, (lambda: order.order) if order.passes else None)
 
 
 def _warn_of_the_device(job: Job, device: str, precision: Precision) -> None:

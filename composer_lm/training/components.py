@@ -12,6 +12,7 @@ from composer_lm.evals.evaluator import Evaluator
 from composer_lm.models.network import Trainable
 from composer_lm.optim.groups import parameter_groups
 from composer_lm.optim.schedules import Annealed, Scheduler, build_schedule
+from composer_lm.training.data_checks import warn_of_the_data
 from composer_lm.training.evaluation import best_steps, build_evaluators, metrics_of
 from composer_lm.training.job import Job
 
@@ -34,6 +35,7 @@ class Components:
 def build_components(job: Job, device: str = "cpu") -> Components:
     """Build those that need no model and write no file, and check the options of the others."""
     recipe, clock = job.recipe, job.clock
+    warn_of_the_data(job)
     job.task.arguments(clock, network=None, tokenizer=None, teacher=None, settings=None)
     evaluators = build_evaluators(job, device)
     metrics = metrics_of(evaluators)

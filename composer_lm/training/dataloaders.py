@@ -43,6 +43,7 @@ def counted_microbatches(batch: Batch, rows: int) -> list[dict[str, Any]]:
 
 def equal_microbatches(batch: Batch, rows: int) -> list[dict[str, Any]]:
     """Split a batch for a compiled model. Filler rows make the last part whole, or it would need another graph."""
+    rows = min(rows, len(batch["input_ids"]))  # a phase's batch may be smaller than the microbatch
     if missing := -len(batch["input_ids"]) % rows:
         filler = {name: tensor[-1:].repeat_interleave(missing, dim=0) for name, tensor in batch.items()}
         filler["targets"].fill_(IGNORE)
@@ -53,8 +54,35 @@ def equal_microbatches(batch: Batch, rows: int) -> list[dict[str, Any]]:
     return counted_microbatches(batch, rows)
 
 
+class FollowLoaders(Callback):
+    """Keeps Composer and the compiler up with the batch size, and has the evaluations' shards come early."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.shape, self.has_trained = job, 0, False
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        state.dataloader_len = len(state.train_dataloader)
+
+    epoch_start = fit_start
+
+    def batch_start(self, state: State, logger: Logger) -> None:
+        earlier, self.shape = self.shape, min(len(state.batch["input_ids"]), state.device_train_microbatch_size)
+        if self.job.recipe.compile_config and earlier not in (0, self.shape):
+            torch.compiler.reset()  # or the second shape would get slower kernels, made for any shape
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        for loader in () if self.has_trained else _eval_loaders(state):  # only now, as the first batch is more urgent
+            loader.download_ahead()
+        self.has_trained = True
+
+
+def _eval_loaders(state: State) -> list[BatchLoader]:
+    loaders = (evaluator.dataloader.dataloader for evaluator in state.evaluators)
+    return [loader for loader in loaders if isinstance(loader, BatchLoader)]
+
+
 class CloseLoaders(Callback):
     def close(self, state: State, logger: Logger) -> None:
-        for loader in (state.train_dataloader, *(evaluator.dataloader.dataloader for evaluator in state.evaluators)):
+        for loader in (state.train_dataloader, *_eval_loaders(state)):
             if isinstance(loader, BatchLoader):
                 loader.close()

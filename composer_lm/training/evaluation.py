@@ -34,6 +34,8 @@ def build_evaluators(job: Job, device: str) -> dict[str, Evaluator]:
     for loader, data in job.evals:
         batches = partial(_loader, job, loader, data, device, subset)
         fingerprint = f"{data.fingerprint} {loader.max_rows} {subset}"
+        if (loader.max_rows or subset > 0) and _has_another_order_than_released(job, data):
+            fingerprint += " interleaved"
         evaluators[loader.prefix] = ShardEvaluator(batches, job.task_class.directions, fingerprint)
     for component in job.recipe.components("evaluators"):
         evaluators[component.name] = evaluator = component.build(job.clock)
@@ -42,6 +44,12 @@ def build_evaluators(job: Job, device: str) -> dict[str, Evaluator]:
             raise component.place.error("it must be an `Evaluator` whose `directions` give min or max for each metric.")
         evaluator.fingerprint = f"{evaluator.fingerprint} {component.options}"
     return evaluators
+
+
+def _has_another_order_than_released(job: Job, data: Mixture) -> bool:
+    """Then a part of the data is other rows than a released run scored, and the two scores do not compare."""
+    pieces = data.first.pieces(min(job.clock.seq_len, data.first.manifest.seq_len))
+    return len(data.sources) > 1 or not data.passes(pieces, data.rows * pieces)[0].is_whole
 
 
 def metrics_of(evaluators: dict[str, Evaluator]) -> Metrics:

@@ -1,7 +1,7 @@
 """A job is a recipe with its data and its ranks: all that can be known, and refused, before torch is imported."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from composer_lm.recipe.loaders import Dataset, EvalLoader
 from composer_lm.recipe.places import Place
 from composer_lm.recipe.schema import Recipe
 from composer_lm.tasks.choice import choose_task
+from composer_lm.training.phases import Stage, with_phases
 from data_tools.tokenizing.tokenizer import fingerprint, load_tokenizer, stored_tokenizer
 
 log = logging.getLogger(__name__)
@@ -35,12 +36,15 @@ class Job(Layout):
     clock: Clock
     model_options: dict[str, Any]  # with every default filled in, so that a checkpoint describes itself
     test: tuple[EvalLoader, Mixture] | None = None
+    stages: list[Stage] = field(default_factory=list)  # the run's start, and then each phase
 
     @classmethod
     def prepare(cls, recipe: Recipe, world: World) -> "Job":
         train = _find(recipe.train_loader.dataset, recipe.place("train_loader.dataset"), recipe)
-        clock = _clock(recipe, train)
-        _check_ranks(Layout(recipe, world))
+        clock, stages = with_phases(recipe, train, _clock(recipe, train))
+        for key, batch_size in recipe.batch_sizes.items():
+            _check_batch(batch_size, recipe.place(key), Layout(recipe, world).data_parallel)
+        _check_shard_degree(Layout(recipe, world))
         evals = []
         for loader in recipe.eval_loader:
             if data := _find_scored(recipe, "eval_loader", loader, train, clock):
@@ -48,7 +52,12 @@ class Job(Layout):
             else:
                 log.warning(f"The shards have no '{loader.dataset.split}' split, so it will not be evaluated.")
         options = _model_options(recipe, train, clock)
-        return cls(recipe, world, train, evals, clock, options, _test(recipe, train, clock))
+        return cls(recipe, world, train, evals, clock, options, _test(recipe, train, clock), stages)
+
+    @property
+    def pieces(self) -> int:
+        """How many sequences each training row is cut into."""
+        return self.train.first.pieces(self.clock.seq_len)
 
     @property
     def last_step(self) -> int:
@@ -111,6 +120,8 @@ class Job(Layout):
             defaults = defaults_of(registry.models.load(now["model"]["name"]))
             added = {key: value for key, value in defaults.items() if key in now["model"]}
             saved["model"] = added | with_defaults(saved["model"], self.model_options)
+        if self.task.is_built_in:  # it is saved only if it has options
+            saved["task"], now["task"] = (task or {"name": self.task.name} for task in (saved["task"], now["task"]))
         return changes(saved, now)
 
 
@@ -118,7 +129,7 @@ def _find(dataset: Dataset, place: Place, recipe: Recipe) -> Mixture:
     tokenizer = partial(load_tokenizer, recipe.tokenizer) if recipe.tokenizer else None
     mixture = Mixture.find(tokenized(dataset, recipe), tokenizer)
     if dataset.cache_limit is not None:
-        sizes = [shard["raw_data"]["bytes"] for source in mixture.sources if source.cache for shard in source.shards]
+        sizes = [size for source in mixture.sources if source.cache for size in source.entries.sizes]
         if not sizes:
             raise (place / "cache_limit").error("without `remote`, `local` is the only copy, not a cache. Remove it.")
         if dataset.cache_limit < (least := 2 * max(sizes)):
@@ -172,13 +183,13 @@ def _clock(recipe: Recipe, train: Mixture) -> Clock:
             f"{train.first.root} has {rows} training rows, fewer than one batch of {batch_size}. "
             "Lower the batch size, or convert more text or with a shorter --seq-len."
         )
-    left_out = rows % batch_size if recipe.train_loader.drop_last else 0
-    return Clock(batch_size, seq_len, rows - left_out).lasting(recipe.max_duration)
+    drops = recipe.train_loader.drop_last
+    return Clock(batch_size, seq_len, rows - drops * (rows % batch_size), cuts_at_epochs=not drops).lasting(
+        recipe.max_duration
+    )
 
 
-def _check_ranks(layout: Layout) -> None:
-    recipe, world = layout.recipe, layout.data_parallel
-    batch_size, place = recipe.global_train_batch_size, recipe.place("global_train_batch_size")
+def _check_batch(batch_size: int, place: Place, world: World) -> None:
     if batch_size < world.size:
         raise place.error(f"{batch_size} rows leave some of the {world.size} ranks idle. Raise it, or use fewer ranks.")
     if batch_size % world.size:
@@ -186,6 +197,10 @@ def _check_ranks(layout: Layout) -> None:
             f"A batch of {batch_size} rows does not divide among {world.size} ranks. The result is the same, "
             "but some ranks spend time on an unscored filler row."
         )
+
+
+def _check_shard_degree(layout: Layout) -> None:
+    recipe, world = layout.recipe, layout.data_parallel
     degree = recipe.fsdp_config and recipe.fsdp_config.data_parallel_shard_degree
     if degree and world.size > 1 and world.size % degree:
         raise recipe.place("fsdp_config.data_parallel_shard_degree").error(

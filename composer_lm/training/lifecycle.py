@@ -14,12 +14,11 @@ from composer.algorithms.warnings import NoEffectWarning
 from composer.utils import dist
 
 from composer_lm import compat
-from composer_lm.callbacks.divergence import Diverged
+from composer_lm.callbacks.divergence import Diverged, WeightsNotFinite
 from composer_lm.callbacks.preemption import Interrupted, Preemption
 from composer_lm.checkpoints.code_files import keep_code
-from composer_lm.checkpoints.history import History
 from composer_lm.checkpoints.manager import CheckpointManager
-from composer_lm.checkpoints.record import Damaged
+from composer_lm.checkpoints.record import Damaged, Record
 from composer_lm.checkpoints.run_folder import RECIPE, provenance
 from composer_lm.checkpoints.store import CheckpointStore
 from composer_lm.distributed import devices, sharding
@@ -151,10 +150,7 @@ def _train(job: Job, start: Start, parts: TrainerParts) -> str:
             if job.recipe.eval_first and state.evaluators and not start.state:
                 parts.trainer.eval()
                 parts.recorder.flush(state)
-            if start.state and start.state.record.before_eval:
-                compat.evaluate_step(parts.trainer)
-            if state.timestamp < state.max_duration:
-                parts.trainer.fit()
+            _fit(parts, start.state.record if start.state else None)
         except Interrupted as caught:
             interruption = caught
         if parts.checkpointer and state.timestamp.batch.value:
@@ -169,6 +165,21 @@ def _train(job: Job, start: Start, parts: TrainerParts) -> str:
     if interruption:
         return "preempted"
     return "finished" if state.timestamp.batch.value >= job.last_step else "stopped_early"
+
+
+def _fit(parts: TrainerParts, record: Record | None) -> None:
+    """Train from the checkpoint that has this record, and again from an earlier one after each rewind."""
+    while True:
+        try:
+            if record and record.before_eval:
+                compat.evaluate_step(parts.trainer)
+            if parts.trainer.state.timestamp < parts.trainer.state.max_duration:
+                parts.trainer.fit()
+            return
+        except Diverged as spike:
+            if not parts.rewinder or isinstance(spike, WeightsNotFinite):
+                raise
+            record = parts.rewinder.go_back(spike)
 
 
 def _test(job: Job, checkpoints: CheckpointManager, parts: TrainerParts, preemption: Preemption) -> bool:
@@ -205,9 +216,12 @@ def record_start(job: Job, checkpoints: CheckpointStore | None, start: Start, pa
     earlier = job.folder.read_summary() if start.is_own and job.world.rank == 0 else {}
     resumes = max(resumes, earlier.get("resumed_from", []), key=len)  # some may never have reached a checkpoint
     if job.world.rank == 0:
-        stored = job.folder.restore_history(saved.path, saved.shared) if saved else job.folder.restore_history(None)
-        if parts.checkpointer and saved and start.is_own and parts.checkpointer.checkpoints.can_share_with(saved):
-            parts.checkpointer.history = History(job.folder.path, stored)
+        if parts.checkpointer and saved and start.is_own:
+            parts.checkpointer.restore_history(saved)
+        elif saved:
+            job.folder.restore_history(saved.path, saved.shared)
+        else:
+            job.folder.restore_history(None)
         if saved and is_over:
             job.folder.write(RECIPE, (saved.path / RECIPE).read_bytes())
         else:
@@ -243,13 +257,16 @@ def _announce(job: Job, start: Start, parts: TrainerParts) -> None:
     precision = choose_precision(job.recipe, state.device.name)
     summary = parts.recorder.summary
     trained = f" ({summary['trainable_parameters']:,} trained)" if summary["frozen_parameters"] else ""
+    rows = math.ceil(clock.batch_size / job.data_parallel.size)
     log.info(
         f"{job.recipe.run_name}: {summary['parameters']:,} parameters{trained}, {precision} on "
         f"{job.world.size} × {state.device.name}{' with FSDP' if state.fsdp_enabled else ''}; {clock.total_steps:,} "
-        f"steps of {clock.batch_size} × {clock.seq_len} tokens ({clock.total_steps / clock.steps_per_epoch:.2f} "
-        f"epochs), each {math.ceil(job.device_batch_size / microbatch)} × {microbatch} rows a rank"
+        f"steps of {clock.batch_size} × {clock.seq_len} tokens ({clock.epochs(clock.total_steps):.2f} "
+        f"epochs), each {math.ceil(rows / microbatch)} × {min(rows, microbatch)} rows a rank"
         f"{', with activation checkpointing' if parts.recomputes else ''}"
     )
+    for stage in job.stages[1:]:
+        log.info(f"From step {stage.after_step + 1:,}: {stage.describe(job.train.names)}")
     if start.state:
         log.info(f"Resuming from step {start.state.record.step}.")
     for change in start.changes:

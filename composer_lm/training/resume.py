@@ -1,6 +1,7 @@
 """Where a run starts: at its own newest good checkpoint, at `load_path`, or at step 0, but never there silently."""
 
 import logging
+import re
 import uuid
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,6 +21,7 @@ from composer_lm.checkpoints.store import Checkpoint
 from composer_lm.distributed.collectives import Ranks
 from composer_lm.recipe.changes import Change
 from composer_lm.training.job import Job
+from composer_lm.training.run_order import PastChanged, RunOrder, streams_read_again
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
 
@@ -36,6 +38,7 @@ class Start:
     changes: list[Change] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)  # newer checkpoints that were skipped
     discarded: list[str] = field(default_factory=list)  # checkpoints that the recipe asks to have removed
+    order: RunOrder | None = None  # how the data continues from `state`
 
     @property
     def stays_stopped(self) -> bool:
@@ -113,8 +116,8 @@ def _resume(job: Job, checkpoints: CheckpointManager, names: list[str]) -> Start
         name = checkpoints.ranks.first(partial(choose, checkpoints.saved, good, recipe.resume_from))
         checkpoint = checkpoints.newest_good([name])
         discarded = names[names.index(name) + 1 :]
-    changed = _compare(job, checkpoint, store / checkpoint.record.name)
-    return Start(state=checkpoint, is_own=True, changes=changed, damaged=damaged, discarded=discarded)
+    start = _continuing(job, checkpoint, store / checkpoint.record.name)
+    return replace(start, is_own=True, damaged=damaged, discarded=discarded)
 
 
 def _is_same_place(location: str, saved_as: str | None) -> bool:
@@ -150,32 +153,63 @@ def _load_path(job: Job, checkpoints: CheckpointManager) -> Start:
     job.train.first.check_tokenizer(checkpoint.record.tokenizer, f"that of {folder}")
     log.info(f"Starting from the {'weights' if recipe.load_weights_only else 'whole state'} of {folder}.")
     if recipe.load_weights_only:
+        if again := streams_read_again(job, checkpoint.record, _saved_recipe(checkpoint)):
+            log.warning(
+                f"load_weights_only reads {', '.join(again)} from the beginning, so the rows that these weights were "
+                "trained on come again. To continue with the next rows, leave load_weights_only out. "
+                + _phase_advice(checkpoint.record.step)
+            )
         return Start(weights=checkpoint)
     if checkpoint.record.step >= job.clock.total_steps:
         raise recipe.place("max_duration").error(
             f"{folder} is at step {checkpoint.record.step} already. Raise it, or set load_weights_only=true."
         )
-    return Start(state=checkpoint, changes=_compare(job, checkpoint, folder))
+    return _continuing(job, checkpoint, folder)
 
 
-def _compare(job: Job, checkpoint: Checkpoint, origin: Store) -> list[Change]:
-    record = checkpoint.record
-    changed = job.changes_since(_saved_recipe(checkpoint))
+def _continuing(job: Job, checkpoint: Checkpoint, origin: Store) -> Start:
+    """The start from a checkpoint's whole state, unless the recipe differs in what the checkpoint rests on."""
+    record, saved, order = checkpoint.record, _saved_recipe(checkpoint), None
+    changed = job.changes_since(saved)
     refused = [str(change) for change in changed if change.is_refused]
-    if record.tokenizer != job.train.first.manifest.tokenizer.fingerprint:
-        refused.append(f"the tokenizer: {record.tokenizer} -> {job.train.first.manifest.tokenizer.fingerprint}")
-    if record.data != job.train.fingerprint:
-        refused.append(f"the training data: {record.data} -> {job.train.fingerprint}")
+    if record.tokenizer != (tokenizer := job.train.first.manifest.tokenizer).fingerprint:
+        refused.append(f"the tokenizer: that of {job.train.first.root} ({tokenizer.name}) is not the run's")
+    try:
+        order = RunOrder.continuing(job, record, saved)
+    except PastChanged as past:
+        refused += past.args
     if record.step > job.clock.total_steps:
         refused.append(f"max_duration: {job.clock.total_steps} steps, but {record.step} are done")
-    if refused:
-        differences = "".join(f"\n  {difference}" for difference in refused)
-        raise InputError(
-            f"The run cannot resume from {origin}, because these have changed:{differences}\nChange them back, or give "
-            f"a new run another run_name and save_folder. With load_path={origin} load_weights_only=true it starts "
-            "from these weights, if the model's shape and the tokenizer are the same."
+    if refused or not order:
+        raise InputError(_refusal(refused, origin, record.step))
+    if not order.passes and len(job.train.sources) > 1:
+        log.warning(
+            "An earlier release began this run, so it keeps that release's order, in which the mixture has its "
+            "proportions only over a whole epoch. A part of one can be far off. A new run mixes exactly."
         )
-    return changed
+    return Start(state=checkpoint, changes=changed, order=order)
+
+
+def _refusal(refused: list[str], origin: Store, step: int) -> str:
+    advice = ""
+    if any(line.startswith("phases: the") for line in refused):
+        advice = "A phase that has begun stays as it was, and a start in `dur` moves with max_duration: give it in ba. "
+    elif any(re.match(r"global_train_batch_size|the training data|train_loader\.dataset\.streams", r) for r in refused):
+        advice = f"{_phase_advice(step)} "
+    differences = "".join(f"\n  {difference}" for difference in refused)
+    return (
+        f"The run cannot resume from {origin}, because these have changed:{differences}\nChange them back, or give "
+        f"a new run another run_name and save_folder. {advice}With load_path={origin} load_weights_only=true a new "
+        "run starts from these weights, if the model's shape and the tokenizer are the same, and reads its data from "
+        "the beginning."
+    )
+
+
+def _phase_advice(step: int) -> str:
+    return (
+        "To change the mixture or the batch size from there on, list any new stream with `proportion: 0`, and add a "
+        f"phase such as {{start: {step}ba, streams: {{NAME: 0.5}}}} or {{start: {step}ba, global_train_batch_size: N}}."
+    )
 
 
 class Restore(Callback):

@@ -9,17 +9,19 @@ from pathlib import Path
 
 from composer import Callback, Logger, State
 
-from composer_lm.callbacks.divergence import Diverged
+from composer_lm.callbacks.divergence import WeightsNotFinite
 from composer_lm.checkpoints.attempt import Attempt, Superseded
 from composer_lm.checkpoints.history import PART_BYTES, History
 from composer_lm.checkpoints.manager import CheckpointManager
 from composer_lm.checkpoints.record import Record
 from composer_lm.checkpoints.run_folder import FILES, RECIPE, SUMMARY
+from composer_lm.checkpoints.store import Checkpoint
 from composer_lm.loggers.recorder import Recorder
 from composer_lm.models.network import Trainable
 from composer_lm.models.pretrained import ARCHITECTURE
 from composer_lm.recipe.durations import Every
 from composer_lm.training.job import Job
+from composer_lm.training.run_order import RunOrder
 from data_tools.common.errors import Failure
 from data_tools.common.storage import Store
 
@@ -30,12 +32,19 @@ class Checkpointer(Callback):
     """Saves at an interval, at the end, and at each step that retention would keep for good."""
 
     def __init__(
-        self, job: Job, checkpoints: CheckpointManager, recorder: Recorder, network: Trainable, kept_step: int | None
+        self,
+        job: Job,
+        checkpoints: CheckpointManager,
+        recorder: Recorder,
+        network: Trainable,
+        kept_step: int | None,
+        order: RunOrder | None = None,
     ) -> None:
         recipe = job.recipe
         if recipe.export_folder and (obstacle := network.export_obstacle()):
             raise recipe.place("export_folder").error(f"{obstacle} Or set export_folder=null.")
         self.job, self.checkpoints, self.recorder, self.network = job, checkpoints, recorder, network
+        self.order = order or RunOrder.fresh(job)
         self.every = Every(recipe.save_interval, job.clock)
         self.milestones = Every(recipe.save_milestone_interval, job.clock, also=kept_step)
         self.publisher = checkpoints  # the name under which the first release offered `wait` and `check`
@@ -62,20 +71,29 @@ class Checkpointer(Callback):
         if self.every.seconds:
             (is_due,) = self.checkpoints.ranks.any(is_due)  # the ranks' clocks differ
         record = self._record(state, False)
-        if is_due or record.milestone or record.step in record.best_steps or state.timestamp >= state.max_duration:
+        is_first_for_rewinds = self.checkpoints.retention.rewind_steps is not None and not self.checkpoints.newest
+        is_kept = record.milestone or record.step in record.best_steps or is_first_for_rewinds
+        if is_due or is_kept or state.timestamp >= state.max_duration:
             self.save(state)
 
     def save(self, state: State, before_eval: bool = False) -> None:
         record, newest = self._record(state, before_eval), self.checkpoints.newest
         if not (newest and newest.name == record.name):
             self._before_save(state, record)
-            self.checkpoints.save(state, record, self._attach, Diverged("Some weights are not finite", record.step))
+            diverged = WeightsNotFinite("Some weights are not finite", record.step)
+            self.checkpoints.save(state, record, self._attach, diverged)
             self.every.restart()
 
     def finish(self, is_interrupted: bool) -> None:
         """Wait until every checkpoint is complete, and retention has been applied."""
         self.checkpoints.prune(keep_previous=is_interrupted)
         self.checkpoints.wait()
+
+    def restore_history(self, checkpoint: Checkpoint) -> None:
+        """Put the metrics and the tables back to where one of this run's checkpoints left them."""
+        if self.job.world.rank == 0:
+            stored = self.job.folder.restore_history(checkpoint.path, checkpoint.shared)
+            self.history = History(self.job.folder.path, stored if self.checkpoints.can_share_with(checkpoint) else {})
 
     def _record(self, state: State, before_eval: bool) -> Record:
         step = state.timestamp.batch.value
@@ -87,6 +105,7 @@ class Checkpointer(Callback):
             milestone=self.milestones.is_due(step),
             before_eval=before_eval,
             stopped_early=state.max_duration.value < self.job.last_step,
+            order=self.order.saved(),
         )
 
     def _before_save(self, state: State, record: Record) -> None:

@@ -78,6 +78,8 @@ def _card(trained: Trained, kind: str, is_adapter: bool) -> str:
         name = Path(base).name if Path(base).expanduser().exists() else base  # without its place on this machine
         lines.append(f"- Made from `{name}`, whose licence applies")
     if trained.record:
-        batch = f"{recipe['global_train_batch_size']} rows of up to {recipe['max_seq_len']} tokens"
+        phases = (phase["global_train_batch_size"] for phase in recipe.get("phases", []))
+        sizes = " and then ".join(str(size) for size in (recipe["global_train_batch_size"], *phases) if size)
+        batch = f"{sizes} rows of up to {recipe['max_seq_len']} tokens"
         lines.append(f"- Trained for {trained.record.step:,} steps of {batch}, with {recipe['optimizer']['name']}")
     return "\n".join([*lines, ""])

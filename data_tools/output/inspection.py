@@ -80,9 +80,13 @@ def inspect_shards(location: str, verify: bool) -> None:
 
 def cat(location: str, split: str) -> None:
     """Print the documents of a split in order, one {"text": ...} a line."""
-    ascii_only = (sys.stdout.encoding or "").lower() != "utf-8"
     for document in read_documents(location, split):
-        print(json.dumps(document, ensure_ascii=ascii_only).translate(_LINE_BREAKS))
+        print(json_line(document))
+
+
+def json_line(value: object) -> str:
+    """JSON that is one line to any reader, and that stdout can encode."""
+    return json.dumps(value, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8").translate(_LINE_BREAKS)
 
 
 def read_documents(location: str, split: str) -> Iterator[dict[str, str]]:

@@ -1,10 +1,10 @@
 """Token shards from another converter, such as LLM Foundry's. They have no manifest, so one is derived from them."""
 
 import io
-import json
 from collections.abc import Callable
 from typing import Any
 
+from composer_lm.data.index import read_index
 from data_tools.common.errors import InputError
 from data_tools.common.mds import read_samples
 from data_tools.common.storage import Store
@@ -18,7 +18,7 @@ def find_foreign(root: Store, split: str | None) -> tuple[Store, bytes | None]:
         try:
             index = (folder / "index.json").read()
             # Only our converter writes `length`, and its shards count only with their manifest.
-            if "length" not in json.loads(index)["shards"][0]["column_names"]:
+            if "length" not in read_index(index)[0]["column_names"]:
                 return folder, index
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             continue
@@ -26,7 +26,7 @@ def find_foreign(root: Store, split: str | None) -> tuple[Store, bytes | None]:
 
 
 def describe_foreign(folder: Store, index: bytes, tokenizer: Callable[[], Any] | None) -> Manifest:
-    first = json.loads(index)["shards"][0]
+    first = read_index(index)[0]
     encoding = dict(zip(first["column_names"], first["column_encodings"], strict=True)).get("tokens", "")
     if not encoding.startswith("ndarray"):
         raise InputError(

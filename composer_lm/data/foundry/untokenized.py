@@ -1,6 +1,5 @@
 """Data that LLM Foundry tokenizes as it trains. Here that is done once, before training, into a cache."""
 
-import json
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +10,7 @@ import xxhash
 from filelock import FileLock
 
 from composer_lm.data.foundry.shards import find_foreign
+from composer_lm.data.index import read_index
 from composer_lm.recipe.foundry.loaders import EXAMPLES, cache_folder
 from composer_lm.recipe.loaders import Dataset, Stream
 from composer_lm.recipe.schema import Recipe
@@ -55,13 +55,13 @@ def _find_text(data: Dataset | Stream, split: str | None, recipe: Recipe) -> tup
     if not (recipe.tokenizer and recipe.max_seq_len):
         return None
     folder, index = find_foreign(Store(data.remote or data.local or ""), split)
-    shards = json.loads(index)["shards"] if index else [{"column_names": []}]
-    if "text" not in shards[0]["column_names"] or "tokens" in shards[0]["column_names"]:
+    columns = read_index(index)[0]["column_names"] if index else []
+    if "text" not in columns or "tokens" in columns:
         return None
     # The index may lack hashes, so on a disk the files' times stand for their content.
     times = [] if folder.is_remote else [(folder / file).path.stat().st_mtime_ns for file in sorted(folder.files())]
     digest = _digest((str(folder), index, times), load_tokenizer(recipe.tokenizer), recipe.max_seq_len)
-    return folder, shards, cache_folder() / f"text-{digest}"
+    return folder, list(read_index(index)), cache_folder() / f"text-{digest}"
 
 
 def _text(data: Dataset | Stream, split: str | None, recipe: Recipe) -> dict[str, Any]:

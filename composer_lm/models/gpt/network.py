@@ -60,7 +60,8 @@ class GPT(Network):
         return self.embedding.weight if self.head is None else self.head.weight
 
     def forward(self, input_ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Scores:
-        return head_loss(self.hidden_states(input_ids, positions=positions), self.head_weight, targets)
+        hidden = self.hidden_states(input_ids, positions=positions)
+        return head_loss(hidden, self.head_weight, targets, by_token=self.token_losses)
 
     def logits(self, input_ids: Tensor, cache: list[KVCache] | None = None, positions: Tensor | None = None) -> Tensor:
         return F.linear(self.hidden_states(input_ids, cache, positions), self.head_weight)

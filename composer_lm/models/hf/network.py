@@ -16,7 +16,7 @@ from transformers import GenerationConfig
 from composer_lm.models.hf import adapters, shape
 from composer_lm.models.hf.attention import choose_attention, isolating_inputs
 from composer_lm.models.network import ElementSizes, Network, Scores
-from composer_lm.models.ops.head_loss import head_loss
+from composer_lm.models.ops.head_loss import head_loss, logits_loss
 from data_tools.common.errors import InputError
 
 
@@ -50,8 +50,8 @@ class HFNetwork(Network):
     def forward(self, input_ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Scores:
         output = self._run(positions, input_ids=input_ids).logits
         if self.head.passes_through:
-            return head_loss(output, self.head.weight, targets, self.head.bias)
-        nll = F.cross_entropy(output.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+            return head_loss(output, self.head.weight, targets, self.head.bias, by_token=self.token_losses)
+        nll = logits_loss(output.float(), targets, self.token_losses)
         return Scores(nll, None if torch.is_grad_enabled() else (output.argmax(-1) == targets).sum())
 
     def logits(self, input_ids: Tensor, cache: "_Cache | None" = None, positions: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from composer_lm import compat
-from composer_lm.models.network import IGNORE, Scores
+from composer_lm.models.network import IGNORE, Scores, TokenLosses
 from composer_lm.models.ops.matmul import add_product, has_native_bf16, product
 
 # Logits in a chunk. Each chunk costs a pass over the head and its gradient, so small ones are slow.
@@ -26,9 +26,18 @@ _LOG2_E = 1 / math.log(2)
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None, *, chunk_size: int | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    chunk_size: int | None = None,
+    by_token: TokenLosses | None = None,
 ) -> Scores:
-    """The summed cross-entropy of `F.linear(hidden, weight, bias)`, taking `chunk_size` positions at a time."""
+    """The summed cross-entropy of `F.linear(hidden, weight, bias)`, taking `chunk_size` positions at a time.
+
+    In training it fills in `by_token`, and the gradient of the result includes that of its z-loss.
+    """
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -36,9 +45,25 @@ def head_loss(
         chunk_size = chunk_positions(len(weight), device)
     with torch.autocast(device, enabled=False):
         if torch.is_grad_enabled():
-            return Scores(_HeadLoss.apply(hidden, weight, bias, targets, chunk_size, dtype), None)
+            z_weight = by_token.z_weight if by_token else 0.0
+            nll, columns = _HeadLoss.apply(hidden, weight, bias, targets, chunk_size, dtype, z_weight)
+            if by_token:
+                by_token.nll, log_totals = columns.detach().unbind(1)
+                by_token.z_loss = z_weight * log_totals.square().sum() if z_weight else None
+            return Scores(nll, None)
         evaluate: Any = _compiled_evaluate if torch.compiler.is_compiling() else _evaluate
         return Scores(*evaluate(hidden.to(dtype), weight.to(dtype), bias, targets, chunk_size))
+
+
+def logits_loss(logits: Tensor, targets: Tensor, by_token: TokenLosses | None = None) -> Tensor:
+    """The summed cross-entropy of whole logits. In training it fills in `by_token`, whose z-loss has a gradient."""
+    logits, targets = logits.flatten(0, -2), targets.flatten()
+    losses = F.cross_entropy(logits, targets, reduction="none")
+    if by_token and torch.is_grad_enabled():
+        by_token.nll = losses.detach()
+        if by_token.z_weight:
+            by_token.z_loss = by_token.z_weight * (logits.logsumexp(1).square() * (targets != IGNORE)).sum()
+    return losses.sum()
 
 
 def chunk_positions(vocab_size: int, device: str) -> int:
@@ -88,13 +113,17 @@ def _exponentiate(logits: Tensor, tile: _Tile, targets: Tensor) -> Tensor:
     return torch.stack([top, logits.exp2_().sum(1, keepdim=True), chosen])
 
 
-def _join(columns: list[Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
-    """From each tile's columns: the summed loss, and what turns each tile into probabilities, or 0 where unscored."""
+def _join(columns: list[Tensor], targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From each tile's columns: the losses, the logsumexps, and what turns each tile into probabilities.
+
+    All are 0 at a position that is not scored.
+    """
     tops, sums, chosen = torch.stack(columns, dim=1)
     top, scored = tops.amax(0), targets != IGNORE
     shares = (tops - top).exp()
     total = (shares * sums).sum(0)
-    return torch.where(scored, total.log() + (top - chosen.sum(0)), 0).sum(), shares * (scored / total)
+    losses, log_totals = (torch.where(scored, total.log() + rest, 0) for rest in (top - chosen.sum(0), top))
+    return losses, log_totals, shares * (scored / total)
 
 
 def _chunks(hidden: Tensor, targets: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -112,7 +141,7 @@ def _evaluate(
             logits = tile.logits(rows)
             guesses.append(logits.argmax(1, keepdim=True) + tile.start)
             columns.append(_exponentiate(logits, tile, wanted))
-        nll += _join(columns, wanted)[0]
+        nll += _join(columns, wanted)[0].sum()
         best_tile = torch.stack(columns)[:, 0].argmax(0, keepdim=True)
         correct += (torch.stack(guesses).gather(0, best_tile) == wanted).sum()
     return nll, correct
@@ -123,18 +152,27 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunk: int, dtype: torch.dtype
-    ) -> Tensor:
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        chunk: int,
+        dtype: torch.dtype,
+        z_weight: float,
+    ) -> tuple[Tensor, Tensor]:
         ctx.needed, ctx.gain = list(ctx.needs_input_grad[:3]), _gain(dtype)
         compute: Any = _compiled_loss_and_gradients if torch.compiler.is_compiling() else _loss_and_gradients
-        nll, *gradients = compute(hidden.to(dtype), weight.to(dtype), bias, targets, chunk, ctx.needed)
+        nll, columns, *gradients = compute(
+            hidden.to(dtype), weight.to(dtype), bias, targets, chunk, ctx.needed, z_weight
+        )
         ctx.save_for_backward(*gradients)
-        return nll
+        return nll, columns
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         scale, gradients = upstream / ctx.gain, list(ctx.saved_tensors)
-        return *[gradients.pop(0) * scale if is_needed else None for is_needed in ctx.needed], None, None, None
+        return *[gradients.pop(0) * scale if is_needed else None for is_needed in ctx.needed], None, None, None, None
 
 
 def _gain(dtype: torch.dtype) -> float:
@@ -148,9 +186,13 @@ def _loss_and_gradients(
     targets: Tensor,
     chunk_size: int,
     needed: list[bool],
+    z_weight: float,
     is_fused: bool = False,
 ) -> list[Tensor]:
-    """The loss, and then the gradients that are `needed` of hidden, weight and bias: in fp32, and times the gain."""
+    """The loss, two columns with each position's loss and logsumexp, and then the gradients.
+
+    They are those that are `needed` of hidden, weight and bias: in fp32, with the z-loss's, and times the gain.
+    """
     tiles = _tiles(weight, bias, is_fused)
     padded = sum(len(tile.weight) for tile in tiles)
     shapes = hidden.shape, (padded, hidden.size(1)), (padded, 1)
@@ -158,10 +200,11 @@ def _loss_and_gradients(
         hidden.new_zeros(shape, dtype=torch.float32) if is_needed else None
         for shape, is_needed in zip(shapes, needed, strict=True)
     )
-    nll = hidden.new_zeros((), dtype=torch.float32)
+    nll, columns = hidden.new_zeros((), dtype=torch.float32), []
     for number, (rows, wanted) in enumerate(_chunks(hidden, targets, chunk_size)):
-        chunk_nll, by_tile = (_fused_chunk if is_fused else _tiled_chunk)(rows, tiles, wanted)
-        nll += chunk_nll
+        losses, log_totals, by_tile = (_fused_chunk if is_fused else _tiled_chunk)(rows, tiles, wanted, z_weight)
+        nll += losses.sum()
+        columns.append(torch.cat([losses, log_totals], dim=1))
         for tile in tiles:
             d_logits, tokens = next(by_tile), slice(tile.start, tile.start + len(tile.weight))
             if d_hidden is not None:
@@ -174,22 +217,26 @@ def _loss_and_gradients(
         del by_tile  # or it would hold this chunk's logits while the next are made
     d_weight = None if d_weight is None else d_weight[: len(weight)]
     d_bias = None if d_bias is None else d_bias[: len(weight), 0]
-    return [nll, *(gradient for gradient in (d_hidden, d_weight, d_bias) if gradient is not None)]
+    return [nll, torch.cat(columns), *(gradient for gradient in (d_hidden, d_weight, d_bias) if gradient is not None)]
 
 
-def _tiled_chunk(rows: Tensor, tiles: list[_Tile], targets: Tensor) -> tuple[Tensor, Iterator[Tensor]]:
-    """A chunk's loss, and the gradient of each tile's logits."""
+def _tiled_chunk(
+    rows: Tensor, tiles: list[_Tile], targets: Tensor, z_weight: float
+) -> tuple[Tensor, Tensor, Iterator[Tensor]]:
+    """A chunk's losses and logsumexps, and the gradient of each tile's logits."""
     held, columns, gain = [], [], _gain(rows.dtype)
     for tile in tiles:
         held.append(tile.logits(rows))
         columns.append(_exponentiate(held[-1], tile, targets))
-    nll, factors = _join(columns, targets)
+    losses, log_totals, factors = _join(columns, targets)
+    if z_weight:
+        factors *= 1 + 2 * z_weight * log_totals
 
     def gradient(tile: _Tile, factor: Tensor) -> Tensor:
         columns, is_here = tile.find(targets)
         return held.pop(0).mul_(factor).scatter_add_(1, columns, is_here * -gain).to(rows.dtype)
 
-    return nll, map(gradient, tiles, factors * gain)
+    return losses, log_totals, map(gradient, tiles, factors * gain)
 
 
 def _sum_over_positions(total: Tensor, d_logits: Tensor, factor: Tensor) -> None:
@@ -211,40 +258,57 @@ _compiled_evaluate.register_fake(
 
 @torch.library.custom_op("composer_lm::head_loss", mutates_args=())
 def _compiled_loss_and_gradients(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunk_size: int, needed: list[bool]
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    chunk_size: int,
+    needed: list[bool],
+    z_weight: float,
 ) -> list[Tensor]:
     if weight.is_cpu and weight.dtype == torch.bfloat16 and not has_native_bf16():
         weight = weight.float()  # the same arithmetic, as bf16 products are summed in fp32 anyway, and 20 times as fast
     with torch.autocast(hidden.device.type, enabled=False):
-        return _loss_and_gradients(hidden, weight, bias, targets, chunk_size, needed, is_fused=True)
+        return _loss_and_gradients(hidden, weight, bias, targets, chunk_size, needed, z_weight, is_fused=True)
 
 
 @_compiled_loss_and_gradients.register_fake
 def _output_shapes(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunk_size: int, needed: list[bool]
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    chunk_size: int,
+    needed: list[bool],
+    z_weight: float,
 ) -> list[Tensor]:
     shapes = compress([hidden.shape, weight.shape, weight.shape[:1]], needed)
-    return [hidden.new_empty(shape, dtype=torch.float32) for shape in ((), *shapes)]
+    return [hidden.new_empty(shape, dtype=torch.float32) for shape in ((), (hidden.size(0), 2), *shapes)]
 
 
-def _fused_chunk(rows: Tensor, tiles: list[_Tile], targets: Tensor) -> tuple[Tensor, Iterator[Tensor]]:
+def _fused_chunk(
+    rows: Tensor, tiles: list[_Tile], targets: Tensor, z_weight: float
+) -> tuple[Tensor, Tensor, Iterator[Tensor]]:
     """`_tiled_chunk` for one tile, with all that follows the product in one compiled kernel."""
     (tile,) = tiles
     logits, targets = product(rows, tile.weight.T), targets.clone()  # the graph would depend on what it is a view of
     bias = None if tile.bias is None else tile.bias.detach()
     with compat.one_graph_for(logits, targets):  # the last chunk may be shorter
-        losses, d_logits = _compiled_softmax(logits, bias, targets, tile.size)
-    return losses.sum(), iter([d_logits])
+        losses, log_totals, d_logits = _compiled_softmax(logits, bias, targets, tile.size, z_weight)
+    return losses, log_totals, iter([d_logits])
 
 
-def _softmax_loss(logits: Tensor, bias: Tensor | None, targets: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Each position's loss, and the gradient of the logits. The columns from `size` on are padding."""
+def _softmax_loss(
+    logits: Tensor, bias: Tensor | None, targets: Tensor, size: int, z_weight: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each position's loss and logsumexp, and the gradient of the logits. The columns from `size` on are padding."""
     columns, scored = torch.arange(logits.size(1), device=logits.device), targets != IGNORE
     wide = torch.where(columns < size, logits.float() if bias is None else logits.float() + bias, -math.inf)
     log_total, is_target = wide.logsumexp(1, keepdim=True), columns == targets
     losses = torch.where(scored, log_total - wide.gather(1, targets.clamp(min=0)), 0)
-    d_logits = ((wide - log_total).exp() - is_target.float()) * (scored * _gain(logits.dtype))
-    return losses, d_logits.to(logits.dtype)
+    pull = (wide - log_total).exp() * (1 + 2 * z_weight * log_total) if z_weight else (wide - log_total).exp()
+    d_logits = (pull - is_target.float()) * (scored * _gain(logits.dtype))
+    return losses, torch.where(scored, log_total, 0), d_logits.to(logits.dtype)
 
 
 def compile_softmax_with(**options: Any) -> None:
@@ -253,7 +317,7 @@ def compile_softmax_with(**options: Any) -> None:
     _compiled_softmax = torch.compile(_softmax_loss, **options)
 
 
-def _compiled_softmax(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _compiled_softmax(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """A placeholder that compiles on first use, since even calling `torch.compile` takes a second."""
     compile_softmax_with()
     return _compiled_softmax(*arguments)

@@ -13,11 +13,12 @@ from composer_lm.distributed.world import World
 from composer_lm.models.hf.config import HFCausalConfig
 from composer_lm.models.loading.hf_format import is_hf_format
 from composer_lm.models.loading.trained import load_model
-from composer_lm.recipe.durations import Duration, Interval, Steps, WallTime, parse
+from composer_lm.recipe.durations import Duration, Interval, Period, Steps, WallTime, parse
 from composer_lm.recipe.loading import load_recipe
 from composer_lm.recipe.schema import Recipe
 from composer_lm.recipe.secrets import without_secrets
 from composer_lm.training.job import Job
+from composer_lm.training.run_order import RunOrder
 from composer_lm.workflows.plan.absent_data import absent_shards, assumed_job, job_on_text, without_text_evaluation
 from data_tools.common.errors import InputError
 from data_tools.common.storage import is_url
@@ -45,7 +46,6 @@ def plan(
     world = World(size=world_size, local_size=world_size if world_size % _USUAL_NODE else _USUAL_NODE)
     if gpu_memory and recipe.device == "cpu":
         raise recipe.place("device").error("a run on a CPU uses no GPU. Set device=auto, or leave --gpu-memory out.")
-    absent = None
     if text_bytes := untokenized_bytes(recipe.train_loader.dataset, recipe):
         job, assumed = job_on_text(recipe, world, text_bytes, seq_len, vocab_size, data_tokens)
         assumptions.append(f"The shards' {text_bytes:,} bytes of text are not tokenized yet, so this takes {assumed}.")
@@ -75,7 +75,8 @@ def plan(
         "tokens": tokens,
         "steps_per_epoch": clock.steps_per_epoch,
         "passes": rows / sum(source.rows for source in job.train.sources),
-        "passes_by_stream": {} if absent or text_bytes else _passes_by_stream(job, rows),
+        **_by_stream(job),
+        "phases": _phases(job),
         "flops_per_token": flops,
         "flops": flops * tokens,
         "durations": dict(_durations(job)),
@@ -85,10 +86,30 @@ def plan(
     return without_secrets(planned)
 
 
-def _passes_by_stream(job: Job, rows: float) -> dict[str, float]:
-    dataset = job.recipe.train_loader.dataset
-    taken = job.train.order(**dataset.shuffling(job.recipe.seed)).stream_rows()
-    return {name: rows * taken[n] / sum(taken) / job.train.sources[n].rows for n, name in enumerate(dataset.streams)}
+def _by_stream(job: Job) -> dict[str, Any]:
+    order, names = RunOrder.fresh(job).order, job.train.names
+    tokens = [rows * job.clock.seq_len for rows in order.trained(job.last_step)]
+    return {
+        "passes_by_stream": dict(zip(names, order.passes(job.last_step), strict=False)),
+        "tokens_by_stream": dict(zip(names, tokens, strict=False)),
+    }
+
+
+def _phases(job: Job) -> list[dict[str, Any]]:
+    """The run's start, and then each phase. Nothing if it has none."""
+    ends = [*(stage.after_step for stage in job.stages[1:]), job.clock.total_steps]
+    return [
+        {
+            "first_step": stage.after_step + 1,
+            "last_step": end,
+            "tokens": job.clock.tokens(end) - job.clock.tokens(stage.after_step),
+            "global_train_batch_size": stage.batch_size,
+            "lr_scale": stage.lr_scale,
+            "streams": dict(zip(job.train.names, map(float, stage.shares), strict=False)),
+        }
+        for stage, end in zip(job.stages, ends, strict=True)
+        if len(job.stages) > 1
+    ]
 
 
 def _on_devices(job: Job, network: "Trainable", gpu_memory: float | None, assumptions: list[str]) -> dict[str, Any]:
@@ -113,6 +134,7 @@ def _on_devices(job: Job, network: "Trainable", gpu_memory: float | None, assump
     capacity = int(gpu_memory * GIB) if gpu_memory else devices.gpu_bytes() if device == "gpu" else None
     precision = choose_precision(recipe, device, assume_bf16=bool(gpu_memory))
     planned = memory.plan_memory(job, network, precision, capacity, _teacher(job, assumptions))
+    rows = math.ceil(clock.batch_size / job.data_parallel.size)
     check_cuda_graphs(job, device, planned.microbatch)
     return {
         "world_size": job.world.size,
@@ -124,9 +146,9 @@ def _on_devices(job: Job, network: "Trainable", gpu_memory: float | None, assump
             "rows": clock.batch_size,
             "seq_len": clock.seq_len,
             "tokens": clock.tokens(1),
-            "rows_per_rank": job.device_batch_size,
-            "microbatch": planned.microbatch,
-            "microbatches": math.ceil(job.device_batch_size / planned.microbatch),
+            "rows_per_rank": rows,
+            "microbatch": min(rows, planned.microbatch),
+            "microbatches": math.ceil(rows / planned.microbatch),
         },
         "memory": {key: getattr(planned, key) for key in ("state", "activations", "total", "capacity", "fits")},
     }
@@ -156,20 +178,26 @@ def _teacher(job: Job, assumptions: list[str]) -> "Trainable | None":
 
 
 def _durations(job: Job) -> Iterator[tuple[str, dict[str, Any]]]:
+    from composer_lm.optim.schedules import placed_durations
+
+    clock, placed = job.clock, placed_durations(job.recipe.component("scheduler"), job.clock)
     for key, value in _written_durations(job.recipe):
         written = f"{value}ba" if isinstance(value, int) else str(value)
         amount, unit = parse(written)
         if unit == "sec":
             yield key, {"written": written, "seconds": float(amount)}
         else:
-            steps = job.clock.steps(written)
-            yield key, {"written": written, "steps": steps, "tokens": job.clock.tokens(steps)}
+            option = key.removeprefix("scheduler.")
+            steps, rows = clock.steps(placed.get(option, written)), clock.rows_in(written)
+            tokens = rows * clock.seq_len if rows and option in placed else clock.tokens(steps)
+            yield key, {"written": written, "steps": steps, "tokens": tokens}
 
 
 def _written_durations(recipe: Recipe) -> Iterator[tuple[str, Any]]:
     """Find the durations by their types, defaults included: a prompt may well read `5s`."""
     hints = get_type_hints(Recipe, include_extras=True)
     found = {key: value for key, value in recipe if _is_duration(hints[key])}
+    found |= {f"phases.{n}.start": phase.start for n, phase in enumerate(recipe.phases)}
     for component in recipe.all_components():
         for name, parameter in inspect.signature(component.registry.load(component.name)).parameters.items():
             key, value = (component.place / name).key, component.options.get(name, parameter.default)
@@ -182,6 +210,6 @@ def _written_durations(recipe: Recipe) -> Iterator[tuple[str, Any]]:
 
 def _is_duration(hint: Any) -> bool:
     if isinstance(hint, str):  # from a module that postpones its annotations
-        return bool({"Time", "Steps", "Duration", "Interval"} & set(re.findall(r"\w+", hint)))
-    is_time = hint in (Steps, Duration, Interval, WallTime) or getattr(hint, "__name__", None) == "Time"
+        return bool({"Time", "Steps", "Period", "Duration", "Interval"} & set(re.findall(r"\w+", hint)))
+    is_time = hint in (Steps, Period, Duration, Interval, WallTime) or getattr(hint, "__name__", None) == "Time"
     return is_time or any(_is_duration(part) for part in get_args(hint) if not isinstance(part, str))

@@ -11,6 +11,7 @@ from composer_lm.data.foundry.untokenized import untokenized_bytes
 from composer_lm.data.mixture import Mixture
 from composer_lm.distributed.world import World
 from composer_lm.recipe.durations import Clock, parse
+from composer_lm.recipe.limits import EPOCH_ROWS
 from composer_lm.recipe.loaders import Dataset, EvalLoader, Loader
 from composer_lm.recipe.schema import Recipe
 from composer_lm.training.job import Job
@@ -48,9 +49,7 @@ def assumed_job(
         rows = rows or math.ceil((tokens or _TOKENS) / seq_len)
         amount = f"{rows * seq_len:,} tokens an epoch"
     else:
-        batch_size, cut = recipe.global_train_batch_size, recipe.max_seq_len or seq_len
-        steps = Clock(batch_size, cut, batch_size).steps(recipe.max_duration)
-        rows, amount = math.ceil(steps * batch_size * cut / seq_len), "just enough text for one pass"
+        rows, amount = math.ceil(_run_tokens(recipe, seq_len) / seq_len), "just enough text for one pass"
     with tempfile.TemporaryDirectory(prefix="composer-lm-plan-") as folder:
         splits = dict.fromkeys(("train", "test"), Split(rows, tokens=rows * seq_len, bytes=rows * seq_len, rows=rows))
         for split in splits:
@@ -60,9 +59,18 @@ def assumed_job(
             manifest, amount = replace(manifest, kind="labelled", labels=["0", "1"]), f"2 classes in {amount}"
         manifest.write(Store(folder))
         loaders = {key: _reading(value, folder) for key, value in recipe}
-        job = Job.prepare(recipe.model_copy(update=loaders), world)
+        phases = [phase.model_copy(update={"streams": {}}) for phase in recipe.phases]
+        job = Job.prepare(recipe.model_copy(update=loaders | {"phases": phases}), world)
     assumed = f"rows of {seq_len:,} tokens (--seq-len), a vocabulary of {vocab_size:,} (--vocab-size)"
     return replace(job, recipe=recipe), f"{assumed} and {amount} (--data-tokens)"
+
+
+def _run_tokens(recipe: Recipe, seq_len: int) -> int:
+    first = recipe.global_train_batch_size
+    clock = Clock(first, recipe.max_seq_len or seq_len, first * EPOCH_ROWS).lasting(recipe.max_duration)
+    for phase in (phase for phase in recipe.phases if phase.global_train_batch_size):
+        clock = clock.changing_batch_size(clock.steps(phase.start), phase.global_train_batch_size or first)
+    return math.ceil(clock.rows(clock.total_steps) / first) * first * clock.seq_len  # `drop_last` takes none off that
 
 
 def job_on_text(

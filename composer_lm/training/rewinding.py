@@ -1,0 +1,68 @@
+"""Taking a run back to before a spike.
+
+The batches that are skipped depend on the spike's step alone, and not on the checkpoint from which the run gets back
+there. So a run that is killed at any point meets the same spike again, or has the skip in its checkpoint already.
+"""
+
+import logging
+from dataclasses import dataclass, replace
+
+from composer import Trainer
+
+from composer_lm.algorithms.averaging import drop_unused_averages
+from composer_lm.callbacks.divergence import Diverged, WeightsNotFinite
+from composer_lm.callbacks.rewind import Rewind
+from composer_lm.checkpoints.record import Record
+from composer_lm.checkpoints.store import step_of
+from composer_lm.loggers.recorder import Recorder
+from composer_lm.training.out_of_memory import ShrinkingMicrobatch
+from composer_lm.training.saving import Checkpointer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rewinder:
+    options: Rewind
+    trainer: Trainer
+    recorder: Recorder
+    checkpointer: Checkpointer
+
+    def __post_init__(self) -> None:
+        checkpoints = self.checkpointer.checkpoints
+        checkpoints.retention = replace(checkpoints.retention, rewind_steps=self.options.back)
+        self.options.new_data_after = {mix.after_step for mix in self.checkpointer.order.order.mixes}
+
+    def go_back(self, spike: Diverged) -> Record:
+        """Restore a checkpoint, from which `Trainer.fit` continues, or else raise. All ranks call this together."""
+        checkpoints, run_order, state = self.checkpointer.checkpoints, self.checkpointer.order, self.trainer.state
+        earlier = run_order.order.rewinds
+        checkpoints.wait_and_forget(WeightsNotFinite)
+        names = [name for name in checkpoints.complete() if step_of(name) < spike.step]
+        if not names:
+            raise spike
+        if len(earlier) >= self.options.max_rewinds:
+            fix = "Lower optimizer.lr, or look at the data with `composer-lm batch`, or raise max_rewinds."
+            raise Diverged(spike.what, spike.step, f"It has been rewound {len(earlier)} times already. {fix}") from None
+        # Not to before the last rewind or the oldest checkpoint, as retention keeps nothing for that.
+        last_start = [min(skip.first, spike.step) for skip in earlier[-1:]]
+        first = max(spike.step - self.options.back + 1, step_of(names[0]) + 1, *last_start)
+        last = first + self.options.skip - 1
+        checkpoint = checkpoints.newest_good([name for name in names if step_of(name) < first])
+        log.warning(
+            f"{spike.what} at step {spike.step}. Going back to step {checkpoint.record.step}, to pass over the "
+            f"batches of steps {first} to {last} (rewind {len(earlier) + 1} of {self.options.max_rewinds})."
+        )
+        checkpoints.discard_after(checkpoint.record.name)
+        run_order.order = state.train_dataloader.order = run_order.order.skipping(first, last, spike.step)
+
+        resumes = self.recorder.summary["resumed_from"]
+        unaffected = [*map(type, self.recorder.listeners), ShrinkingMicrobatch]
+        state.model.zero_grad()
+        state.set_dataloader(state.train_dataloader, "train")  # the spike may have shown in an evaluation
+        checkpoints.restore(state, self.trainer.logger, checkpoint, forget=[kind.__qualname__ for kind in unaffected])
+        drop_unused_averages(state)
+        checkpoints.ranks.each(lambda: self.checkpointer.restore_history(checkpoint))
+        self.recorder.rewound(state, resumed_from=resumes, checkpoint=checkpoint.record.name, **run_order.summary())
+        checkpoints.clear_scratch()
+        return checkpoint.record

@@ -1,0 +1,214 @@
+"""A run's order of data, and how it continues from a checkpoint: its future may change, and its past may not."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+from composer_lm.checkpoints.record import Record
+from composer_lm.data.epoch_order import Shuffling
+from composer_lm.data.mixture import Mixture, Passes
+from composer_lm.data.order import DataOrder, Skip
+from composer_lm.recipe.changes import Change
+from composer_lm.recipe.loaders import Stream
+from composer_lm.training.job import Job
+from composer_lm.training.phases import in_percent, mixes_of
+
+Saved = dict[str, Any]  # a record's `order`
+_WEIGHT = re.compile(r"train_loader\.dataset\.streams\..*\.(proportion|repeat|choose)")
+
+
+class PastChanged(Exception):
+    """Each argument is one way in which the recipe would have given the steps that are done other rows."""
+
+
+@dataclass
+class RunOrder:
+    job: Job
+    order: DataOrder  # a rewind replaces it
+    passes: list[Passes] | None  # None under the first release's order of a mixture
+
+    @classmethod
+    def fresh(cls, job: Job) -> "RunOrder":
+        return cls._of(job, job.train.passes(job.pieces, job.clock.rows_per_epoch), ())
+
+    @classmethod
+    def continuing(cls, job: Job, record: Record, recipe: dict[str, Any]) -> "RunOrder":
+        """The order after a checkpoint that was saved under `recipe`. Raises `PastChanged`."""
+        changed = job.changes_since(recipe)
+        saved = record.order or _released(job, record, recipe)
+        if saved is None or saved["streams"] is None:
+            _check_released_mixture(job, record, changed)
+        assert saved
+        if saved["streams"] is None:
+            passes, places = None, {0: 0}
+        else:
+            places = _match_streams(job.train, saved, record.step)
+            _check_mixes(job, saved, places, record.step, changed)
+            passes = job.train.passes(job.pieces, job.clock.rows_per_epoch)
+            for old, new in places.items():
+                passes[new] = Passes(saved["streams"][old]["is_whole"], saved["streams"][old]["left_out"])
+        _check_batch_sizes(job, saved, record.step)
+        return cls._of(job, passes, _kept_skips(job, saved, places, len(passes or [0]), record.step))
+
+    @classmethod
+    def _of(cls, job: Job, passes: list[Passes] | None, skips: tuple[Skip, ...]) -> "RunOrder":
+        shuffling = Shuffling(**job.recipe.train_loader.dataset.shuffling(job.recipe.seed))
+        if passes:
+            order = job.train.order(shuffling, job.pieces, job.clock, passes)
+            order = replace(order, mixes=mixes_of(job.stages) or order.mixes)
+        else:
+            order = job.train.released_order(shuffling, job.pieces, job.clock)
+        order = replace(order, skips=skips)
+        for first, last in job.recipe.skip_batches:
+            if [first, last] not in _by_hand(skips):
+                order = order.skipping(first, last)
+        return cls(job, order, passes)
+
+    def saved(self) -> Saved:
+        train, clock, streams = self.job.train, self.order.clock, None
+        if self.passes:
+            named = zip(_names(train), train.sources, self.passes, strict=True)
+            streams = [{"name": name, "fingerprint": s.fingerprint, **passes._asdict()} for name, s, passes in named]
+        return {
+            "streams": streams,
+            "rows_per_epoch": clock.rows_per_epoch,
+            "batch_changes": list(map(list, clock.batch_changes)),
+            "mixes": [[mix.after_step, list(map(str, mix.shares))] for mix in self.order.mixes],
+            "skips": [asdict(skip) | {"rows": list(skip.rows)} for skip in self.order.skips],
+        }
+
+    def summary(self) -> dict[str, Any]:
+        """Its entries in summary.json."""
+        rewinds = self.order.rewinds
+        return {
+            "phases_after": [stage.after_step for stage in self.job.stages[1:]],
+            "skipped_batches": _by_hand(self.order.skips),
+            "rewinds": [{"step": skip.spike_step, "skipped": [skip.first, skip.last]} for skip in rewinds],
+        }
+
+
+def streams_read_again(job: Job, record: Record, recipe: dict[str, Any]) -> list[str]:
+    """Where the job's data is that of the run which saved `record`."""
+    saved = record.order or _released(job, record, recipe)
+    if not (saved and saved["streams"]):
+        return [str(source.root) for source in job.train.sources if record.data == job.train.fingerprint]
+    read = {saved["streams"][n]["fingerprint"] for n in _read_streams(saved, record.step)}
+    ours = zip(job.train.sources, job.train.shares, strict=True)
+    return [str(source.root) for source, share in ours if share and source.fingerprint in read]
+
+
+def _released(job: Job, record: Record, recipe: dict[str, Any]) -> Saved | None:
+    """What a checkpoint without an `order` would have saved. None if the job has other data.
+
+    A plain dataset was read as it is today, but for being shuffled whole at any size.
+    """
+    dataset, clock = recipe["train_loader"]["dataset"], job.clock
+    saved: Saved = {"rows_per_epoch": clock.rows_per_epoch, "batch_changes": [], "mixes": [[0, ["1"]]], "skips": []}
+    weights = [Stream.model_construct(**stream).weight for stream in dataset["streams"].values()] or [{}]
+    if len(weights) > 1 or dataset["epoch_size"] or weights[0].keys() - {"proportion"}:
+        return saved | {"streams": None} if record.data == job.train.fingerprint else None
+    for source in (source for source in job.train.sources if Mixture([source], weights).fingerprint == record.data):
+        rows = source.rows * job.pieces
+        left_out = rows % clock.batch_size if job.recipe.train_loader.drop_last else 0
+        stream = {"name": None, "fingerprint": source.fingerprint, "is_whole": True, "left_out": left_out}
+        return saved | {"streams": [stream], "rows_per_epoch": rows - left_out}
+    return None
+
+
+def _check_released_mixture(job: Job, record: Record, changed: list[Change]) -> None:
+    if record.data != job.train.fingerprint:
+        weights = [str(change) for change in changed if _WEIGHT.fullmatch(change.key)]
+        raise PastChanged(*weights or ["the training data: train_loader.dataset has other shards than the run read"])
+    if len(mixes_of(job.stages)) > 1:
+        raise PastChanged("phases: an earlier release began this run, and its order has no place for each stream")
+
+
+def _names(train: Mixture) -> list[str | None]:
+    return [*train.names] or [None]
+
+
+def _read_streams(saved: Saved, step: int) -> set[int]:
+    return {n for after, shares in saved["mixes"] if after < step for n, share in enumerate(shares) if share != "0"}
+
+
+def _match_streams(train: Mixture, saved: Saved, step: int) -> dict[int, int]:
+    """The number that each saved stream has today. It is known by its content, so it may be renamed or moved."""
+    places: dict[int, int] = {}
+    names = _names(train)
+    for needs_name in (True, False):
+        for old, stream in enumerate(saved["streams"]):
+            for new, source in enumerate(train.sources):
+                is_same = source.fingerprint == stream["fingerprint"] and (
+                    names[new] == stream["name"] or not needs_name
+                )
+                if is_same and old not in places and new not in places.values():
+                    places[old] = new
+    lost = [saved["streams"][old]["name"] for old in sorted(_read_streams(saved, step) - places.keys())]
+    if lost:
+        raise PastChanged(*(_lost_stream(train, name) for name in lost))
+    return places
+
+
+def _lost_stream(train: Mixture, name: str | None) -> str:
+    if name is None:
+        return "the training data: train_loader.dataset has other shards than the run read"
+    if name in train.names:
+        root = train.sources[train.names.index(name)].root
+        return f"the training data of the stream '{name}': {root} has other shards than the run read"
+    return f"the training data: the run read the stream '{name}', which is missing. Keep it, and give it 0 in a phase"
+
+
+def _check_mixes(job: Job, saved: Saved, places: dict[int, int], step: int, changed: list[Change]) -> None:
+    names = job.train.names or ["the dataset"]
+    before = {
+        after: {names[places[n]]: Fraction(share) for n, share in enumerate(shares) if share != "0"}
+        for after, shares in saved["mixes"]
+        if after < step
+    }
+    now = {
+        mix.after_step: {name: share for name, share in zip(names, mix.shares, strict=True) if share}
+        for mix in mixes_of(job.stages)
+        if mix.after_step < step
+    }
+    weights = [str(change) for change in changed if _WEIGHT.fullmatch(change.key)]
+    for after in sorted(after for after in before | now if before.get(after) != now.get(after)):
+        old, new = (in_percent(mixes[max(n for n in mixes if n <= after)]) for mixes in (before, now))
+        if after:
+            raise PastChanged(f"phases: the streams' shares at step {after + 1}: {old} -> {new}")
+        raise PastChanged(*weights or [f"train_loader.dataset.streams: the shares at step 1: {old} -> {new}"])
+    if saved["rows_per_epoch"] != job.clock.rows_per_epoch and not any(change.is_refused for change in changed):
+        raise PastChanged(*weights, f"the rows in an epoch: {saved['rows_per_epoch']} -> {job.clock.rows_per_epoch}")
+
+
+def _check_batch_sizes(job: Job, saved: Saved, step: int) -> None:
+    before = replace(job.clock, batch_changes=tuple(map(tuple, saved["batch_changes"])))
+    for after, _ in sorted((*before.batch_changes, *job.clock.batch_changes)):
+        old, new = (clock.batch_size_at(after + 1) for clock in (before, job.clock))
+        if after < step and old != new:
+            raise PastChanged(f"phases: the global_train_batch_size at step {after + 1}: {old} -> {new}")
+
+
+def _kept_skips(job: Job, saved: Saved, places: dict[int, int], streams: int, step: int) -> tuple[Skip, ...]:
+    """Those that are done, those of rewinds, and those that a rewind has moved. The others are made anew."""
+    olds, asked, kept = {new: old for old, new in places.items()}, job.recipe.skip_batches, []
+    has_rewound = any(skip["spike_step"] is not None for skip in saved["skips"])
+    for entry in saved["skips"]:
+        skip = Skip(**entry | {"rows": tuple(entry["rows"][olds[n]] if n in olds else 0 for n in range(streams))})
+        is_done, is_asked = skip.position < job.clock.rows(step), [skip.first, skip.last] in asked
+        if skip.spike_step is not None or (is_asked and (is_done or has_rewound)):
+            kept.append(skip)
+        elif is_done:
+            raise PastChanged(f"skip_batches: [{skip.first}, {skip.last}] has been skipped, and is no longer listed")
+    for first, last in asked:
+        if first <= step and [first, last] not in _by_hand(kept):
+            raise PastChanged(
+                f"skip_batches: [{first}, {last}] is new, and step {first} is done. "
+                "Go back to a checkpoint before it with resume_from=STEP"
+            )
+    return tuple(kept)
+
+
+def _by_hand(skips: Iterable[Skip]) -> list[list[int]]:
+    return [[skip.first, skip.last] for skip in skips if skip.spike_step is None]

@@ -1,0 +1,85 @@
+"""`batch`: the text that a step trains on, and where each of its rows comes from."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from composer_lm.checkpoints.locating import locate
+from composer_lm.checkpoints.record import FILENAME, Record
+from composer_lm.checkpoints.run_folder import RECIPE
+from composer_lm.checkpoints.store import CheckpointStore
+from composer_lm.data.order import DataOrder
+from composer_lm.distributed.world import World
+from composer_lm.recipe.loading import load_recipe
+from composer_lm.recipe.schema import Recipe
+from composer_lm.training.job import Job
+from composer_lm.training.run_order import PastChanged, RunOrder
+from data_tools.common.errors import InputError
+from data_tools.common.storage import Store
+
+log = logging.getLogger(__name__)
+
+
+def batch_rows(
+    path: str | Path, overrides: Sequence[str] = (), *, step: int, count: int = 1, rewinds: int | None = None
+) -> Iterator[dict[str, Any]]:
+    """The rows of `count` steps from `step` on. With `rewinds`, as they were after that many of the run's rewinds."""
+    job = Job.prepare(load_recipe(path, overrides), World())
+    order = _after_rewinds(_order_of_the_run(job), rewinds)
+    if step + count - 1 > job.clock.total_steps:
+        log.warning(f"The run ends at step {job.clock.total_steps:,}. The later steps are those of a longer one.")
+    from composer_lm.data.shards import Shards
+
+    train, seq_len = job.train, job.clock.seq_len
+    shards, labels = Shards(train, job.recipe.train_loader.dataset.cache_limit), train.first.manifest.labels
+    for each in range(step, step + count):
+        for number in order.batch(each).tolist():
+            row_number, piece = divmod(number, job.pieces)
+            (stream, in_stream), row = train.spans[row_number], shards.get_item(row_number)
+            tokens = row["tokens"][: row.get("length")][piece * seq_len : (piece + 1) * seq_len]
+            yield {
+                "step": each,
+                "stream": train.names[stream] if train.names else None,
+                "row": in_stream,
+                **({"piece": piece} if job.pieces > 1 else {}),
+                **({"label": labels[row["label"]]} if labels else {}),
+                "text": job.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False),
+            }
+
+
+def _order_of_the_run(job: Job) -> DataOrder:
+    """A run that has begun may have been rewound, or have an earlier release's order. Its checkpoint tells."""
+    if folder := _newest_checkpoint(job.recipe):
+        record, saved = Record.decode((folder / FILENAME).read()), yaml.safe_load((folder / RECIPE).read())
+        causes = [str(change) for change in job.changes_since(saved) if change.is_refused]
+        try:
+            if not causes:
+                return RunOrder.continuing(job, record, saved).order
+        except PastChanged as past:
+            causes = list(past.args)
+        log.warning(f"These are the rows of a new run, as the recipe is not that of {folder} ({causes[0]}).")
+    return RunOrder.fresh(job).order
+
+
+def _newest_checkpoint(recipe: Recipe) -> Store | None:
+    if recipe.save_folder and recipe.autoresume and (names := CheckpointStore(Store(recipe.save_folder)).complete()):
+        return Store(recipe.save_folder) / names[-1]
+    return locate(recipe.load_path, recipe.load_which) if recipe.load_path and not recipe.load_weights_only else None
+
+
+def _after_rewinds(order: DataOrder, count: int | None) -> DataOrder:
+    rewinds = order.rewinds
+    if count is None and rewinds:
+        log.info(f"The run was rewound at step {rewinds[0].spike_step}. --rewinds 0 shows the rows as they were then.")
+    if count is None or count == len(rewinds):
+        return order
+    if count > len(rewinds):
+        raise InputError(f"The run's newest checkpoint has seen {len(rewinds)} rewinds. Lower --rewinds.")
+    earlier = replace(order, skips=())
+    for skip in order.skips[: order.skips.index(rewinds[count])]:
+        earlier = earlier.skipping(skip.first, skip.last, skip.spike_step)
+    return earlier
