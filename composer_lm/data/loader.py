@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
+from dataclasses import replace
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -97,6 +98,11 @@ class BatchLoader:
         """Begin to download the shards of `step` and of those after it, in the background."""
         if self._prefetcher:
             self._prefetcher.look_ahead(self.order, step, self.order.clock.total_steps or self._steps().stop - 1)
+
+    def shrink_batches(self, rows: int) -> None:
+        """For an evaluation, which reads the same rows whatever its global batch size."""
+        self.global_batch_size = min(rows, self.global_batch_size)
+        self.order = replace(self.order, clock=replace(self.order.clock, batch_size=self.global_batch_size))
 
     def close(self) -> None:
         compat.stop_workers(self._loader)

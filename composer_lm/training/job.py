@@ -120,8 +120,9 @@ class Job(Layout):
             defaults = defaults_of(registry.models.load(now["model"]["name"]))
             added = {key: value for key, value in defaults.items() if key in now["model"]}
             saved["model"] = added | with_defaults(saved["model"], self.model_options)
-        if self.task.is_built_in:  # it is saved only if it has options
-            saved["task"], now["task"] = (task or {"name": self.task.name} for task in (saved["task"], now["task"]))
+        implied = {"name": self.task.name}  # a built-in task is saved only if it has options
+        if self.task.is_built_in and (saved["task"] or implied)["name"] == self.task.name:
+            saved["task"], now["task"] = saved["task"] or implied, now["task"] or implied
         return changes(saved, now)
 
 

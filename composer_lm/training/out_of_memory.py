@@ -215,7 +215,7 @@ class ShrinkingMicrobatch(Callback):
         self.state.device_train_microbatch_size = self.size
         for evaluator in () if self.job.recipe.device_eval_batch_size else self.state.evaluators:
             if isinstance(loader := evaluator.dataloader.dataloader, BatchLoader):
-                loader.global_batch_size = self.size * self.job.data_parallel.size
+                loader.shrink_batches(self.size * self.job.data_parallel.size)
 
     def state_dict(self) -> dict[str, int]:
         return {"planned": self.planned, "size": self.size}

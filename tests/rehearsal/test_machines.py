@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tests.rehearsal.machine import H100, Gpu
-from tests.rehearsal.recipes import Case, pretrained
-from tests.rehearsal.test_recipes import COMPOSERS_SYNCS, block_matrices, model_flops
+from tests.rehearsal.recipes import Case, pretrained, shards
+from tests.rehearsal.test_recipes import COMPOSERS_SYNCS, block_matrices, expected_graphs, model_flops
 
 pytestmark = pytest.mark.rehearsal
 
@@ -67,6 +67,20 @@ def test_a_smaller_gpu_recomputes_and_has_its_own_peak():
 def test_fp16_adds_two_syncs_for_its_scaler():
     run, _ = rehearsed(Case("gpt-125m", 1, 4, ("precision=amp_fp16", UNCOMPILED)))
     assert syncs(run.steps[-1]) == COMPOSERS_SYNCS + 2
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_skip_step_a_mixture_and_the_z_loss_add_no_sync_and_no_graph(ranks):
+    streams = {"web": {"local": str(shards(2048, 50257))}}
+    settings = (
+        f"train_loader.dataset.streams={streams}",
+        "algorithms.skip_step={}",
+        "task={name: causal_lm, z_loss: 1e-5}",
+    )
+    case = Case("gpt-125m", ranks, 2, settings)
+    run, _ = rehearsed(case)
+    assert syncs(run.steps[-1]) == COMPOSERS_SYNCS
+    assert run.steps[-1]["graphs"] == expected_graphs(case)
 
 
 def test_a_hugging_face_model_with_attention_dropout_never_waits_in_a_layer():

@@ -66,7 +66,23 @@ def test_a_released_run_resumes_as_it_would_have(project, name):
     assert_resumed(f"runs/{name}", stored_rows, RELEASED[f"{name} resumed"])
 
 
-@pytest.mark.parametrize("name", INTERRUPTIONS)
+def test_a_released_mixture_warns_of_its_order_at_every_resume_and_takes_no_new_shares(project, capsys):
+    for duration in ("9ba", "10ba"):
+        command(f"train mixture.yaml max_duration={duration}")
+        assert "only over a whole epoch" in capsys.readouterr().err
+    with pytest.raises(composer_lm.InputError, match="phases: an earlier release"):
+        composer_lm.fit("mixture.yaml", ["phases=[{start: 10ba, streams: {sums: 1}}]"])
+
+
+def test_a_released_run_on_one_dataset_takes_a_second_stream(project):
+    streams = {"text": {"local": "shards/text", "proportion": 1}, "sums": {"local": "shards/sums", "proportion": 0}}
+    settings = [f"train_loader.dataset.streams={streams}", "phases=[{start: 9ba, streams: {sums: 1}}]"]
+    assert composer_lm.fit("gated.yaml", settings)["metrics"]["stream/sums/tokens"] > 0
+    losses, released = read_run("runs/gated")["curves"]["train/loss"], RELEASED["gated resumed"]["curves"]["train/loss"]
+    assert [losses[str(step)] == pytest.approx(released[str(step)], rel=1e-4) for step in (8, 9, 10)] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("name", [name for name in INTERRUPTIONS if name != "mixture"])  # whose order was wrong
 def test_a_released_recipe_gives_the_same_curves_from_step_0(project, name):
     summary = composer_lm.fit(f"{name}.yaml", {"run_dir": "fresh"})
     assert_as_released(summary, RELEASED[f"{name} fresh"]["summary"])

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from fractions import Fraction
 
 import pytest
@@ -90,3 +91,15 @@ def test_a_wall_clock_interval_is_due_until_it_is_restarted(clock, monkeypatch):
     assert every.is_due(1)
     every.restart()
     assert not every.is_due(2)
+
+
+@given(clocks, st.booleans(), st.dictionaries(st.integers(1, 30), st.integers(1, 9), max_size=3), st.integers(1, 200))
+def test_with_changing_batch_sizes_rows_and_steps_equal_a_count(clock, cuts, changes, rows):
+    clock, size, seen = replace(clock, cuts_at_epochs=cuts), clock.batch_size, [0]
+    for step, new in sorted(changes.items()):
+        clock = clock.changing_batch_size(step, new)
+    for done in range(220):
+        size, rest_of_epoch = changes.get(done, size), clock.rows_per_epoch - seen[-1] % clock.rows_per_epoch
+        seen.append(seen[-1] + (min(size, rest_of_epoch) if cuts else size))
+    assert [clock.rows(step) for step in range(221)] == seen
+    assert clock.steps(f"{rows}sp") == next(step for step, count in enumerate(seen) if count >= rows)

@@ -30,8 +30,8 @@ def test_a_compiled_run_is_one_graph_and_the_kernel_of_its_loss_and_agrees_with_
 
     torch._dynamo.register_backend(keep, name="keep")
     runs.train(shards, "run", "compile_config={backend: keep}", "device_train_microbatch_size=4")
-    whole, (_, d_logits) = graphs
-    assert (whole, d_logits[1]) == ([()], 384)  # one scalar; and 257 tokens, padded
+    whole, (*_, d_logits) = graphs
+    assert (sorted(whole), d_logits[1]) == ([(), (4 * 32,)], 384)  # the loss, and each token's; 257 tokens, padded
     assert not counters["graph_break"]
     assert runs.series("run", "train/loss") == pytest.approx(runs.series(finished, "train/loss"), abs=1e-4)
     assert runs.weights("run").keys() == runs.weights(finished).keys()

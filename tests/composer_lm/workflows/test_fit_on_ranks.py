@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests import runs
+from tests import runs, spikes
 from tests.composer_lm.tasks.test_own_tasks import CODE, OWN
 
 # Adam would hide a gradient that is wrong by a constant factor. The last batch of an epoch is short.
@@ -36,11 +36,29 @@ VARIATIONS = {
 }
 
 
+def spiking(folder):
+    """`skip_step` passes over the first of several batches of garbage, and leaves the next to `rewind`."""
+    streams = {name: {"local": str(folder / name / "shards"), "proportion": 1} for name in ("text", "planted")}
+    settings = [f"train_loader.dataset.streams={streams}", "phases=[{start: 2ba, global_train_batch_size: 16}]"]
+    settings += [
+        "optimizer={name: sgd, lr: 0.5}",
+        "max_duration=30ba",
+        "eval_interval=null",
+        "task={name: causal_lm, z_loss: 1e-3}",
+    ]
+    return [*spikes.SETTINGS, *settings, spikes.SKIP_STEP, spikes.REWIND, "callbacks.rewind.min_rise=0.1"]
+
+
 @pytest.fixture(scope="module")
 def on_two_ranks(shards, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     settings = STRATEGIES | VARIATIONS
-    runs.train_on_ranks(2, [runs.tiny(shards, name, *COMMON, *extra) for name, extra in settings.items()], folder)
+    planned = [runs.tiny(shards, name, *COMMON, *extra) for name, extra in settings.items()]
+    spikes.write_planted(folder / "text", ())
+    planted = spikes.write_planted(folder / "planted", {20, 21, 22, 34})
+    for strategy in ("NO_SHARD", "FULL_SHARD"):
+        planned.append(runs.tiny(planted, strategy, *spiking(folder), f"fsdp_config.sharding_strategy={strategy}"))
+    runs.train_on_ranks(2, planned, folder)
     return folder
 
 
@@ -59,6 +77,15 @@ def test_two_ranks_agree_with_one_process(shards, on_two_ranks, name):
 def test_rank_0_holds_its_share_of_the_parameters(on_two_ranks, name, share):
     summary = runs.summary(on_two_ranks / name)
     assert summary["parameters_on_rank_0"] / summary["parameters"] == pytest.approx(share, abs=0.01)
+
+
+@pytest.mark.parametrize("strategy", ["NO_SHARD", "FULL_SHARD"])
+def test_two_ranks_mix_skip_and_rewind_as_one_process_does(on_two_ranks, strategy):
+    runs.train(str(on_two_ranks / "planted/shards"), "one", *spiking(on_two_ranks))
+    for one, two in zip(runs.results("one"), runs.results(on_two_ranks / strategy), strict=True):
+        assert two == pytest.approx(one, rel=1e-2)  # training on the garbage amplifies the rounding
+    assert len(runs.summary(on_two_ranks / strategy)["rewinds"]) == 1
+    assert any(runs.series(on_two_ranks / strategy, "train/skipped"))
 
 
 def test_runs_in_one_process_leave_no_threads_or_sockets_behind(on_two_ranks):

@@ -7,8 +7,8 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from composer_lm.models.network import IGNORE
-from composer_lm.models.ops.head_loss import compile_softmax_with, head_loss
+from composer_lm.models.network import IGNORE, TokenLosses
+from composer_lm.models.ops.head_loss import compile_softmax_with, head_loss, logits_loss
 
 
 @pytest.fixture(autouse=True, params=[16, 1024], ids=["tiled", "whole"])
@@ -135,3 +135,20 @@ def test_compiled_chunks_give_the_plain_gradients(dtype, tolerance, frozen):
     for ours, theirs in zip(torch.autograd.grad(nll, inputs), torch.autograd.grad(expected, inputs), strict=True):
         assert relative_error(ours, theirs) < tolerance
     assert counters["stats"]["unique_graphs"] == 2  # the caller's, and one for chunks of 8, 8 and 6 positions
+
+
+@pytest.mark.parametrize("kind", ["chunked", "compiled", "whole logits"])
+def test_the_z_loss_and_each_positions_loss_equal_the_plain_ones(kind):
+    hidden, weight, targets, bias = problem()
+    by_token, inputs = TokenLosses(z_weight=0.01), [hidden, weight, bias]
+    if kind == "whole logits":
+        nll = logits_loss(F.linear(hidden, weight, bias), targets, by_token)
+    else:
+        loss = compiled("aot_eager") if kind == "compiled" else head_loss
+        nll = loss(hidden, weight, targets, bias, chunk_size=8, by_token=by_token).nll
+    logits = F.linear(hidden, weight, bias)
+    z_loss = 0.01 * logits.logsumexp(-1)[targets != IGNORE].square().sum()
+    assert_close((nll, by_token.z_loss), (plain(hidden, weight, targets, bias), z_loss))
+    assert_close(by_token.nll, F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none"))
+    expected = torch.autograd.grad(plain(hidden, weight, targets, bias) + z_loss, inputs)
+    assert_close(torch.autograd.grad(nll + by_token.z_loss, inputs), expected)
