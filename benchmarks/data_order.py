@@ -9,10 +9,11 @@ last step of an epoch. No shard exists, and none is read. The memory is what tha
 
 import argparse
 import json
-import multiprocessing
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import psutil
@@ -69,10 +70,10 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[10**7, 10**8, 10**9])
     print(hardware())
     for rows in parser.parse_args().rows:
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
             for name, share in SHARES.items():
                 write_index(Path(folder, name), int(rows * share))
-            start, jump, memory = pool.apply(measure, [folder])
+            start, jump, memory = pool.submit(measure, folder).result()
         print(f"{rows:>13,} rows: {memory / 1e6:4.0f} MB, {start:.1f} s to the first step, {jump:.2f} s to the last")
 
 

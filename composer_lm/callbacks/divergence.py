@@ -10,7 +10,10 @@ from composer_lm.algorithms.skip_step import skipped_in_a_row
 from data_tools.common.errors import Failure
 
 _GRACE = 20  # steps in a row that leave the weights alone: under `skip_step`, or in fp16, where overflows are ordinary
-_FIX = "Lower optimizer.lr or clip the gradients, and run it again; resume_from=STEP goes back beyond the newest."
+_FIX = (
+    "Lower optimizer.lr, clip the gradients or add callbacks.rewind={}, and run it again; "
+    "resume_from=STEP goes back beyond the newest."
+)
 
 
 class Diverged(Failure):

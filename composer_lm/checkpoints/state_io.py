@@ -4,6 +4,7 @@ import datetime
 import math
 import pickle
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,7 +62,10 @@ def load_state(state: "State", logger: "Logger", folder: Path, forget: set[str])
     saving_as = fsdp and fsdp.state_dict_type
     if fsdp:
         fsdp.state_dict_type = "sharded"  # which is how `read_state` has laid the tensors out
-    with _frozen_if_never_stepped(state.model, next(iter(saved["optimizers"].values()))["state"]):
+    slots = next(iter(saved["optimizers"].values()))["state"]
+    with _frozen_if_never_stepped(state.model, slots), warnings.catch_warnings():
+        for name in forget:
+            warnings.filterwarnings("ignore", f"{re.escape(name)} is not in the state_dict")
         state.load_state_dict(saved, logger, strict=True)
     if fsdp:
         fsdp.state_dict_type = saving_as

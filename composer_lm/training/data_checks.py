@@ -23,6 +23,11 @@ def warn_of_the_data(job: Job) -> None:
     downloads_a_mixture = len(job.train.sources) > 1 and any(source.cache for source in job.train.sources)
     if downloads_a_mixture and dataset.num_canonical_nodes > 1 and job.world.nodes > 1:
         log.warning("In a mixture every node reads every shard, so num_canonical_nodes spares no downloads.")
+    for name, weight, share in zip(job.train.names, job.train.weights, job.train.shares, strict=False):
+        if "repeat" in weight and not share:
+            log.warning(
+                f"A repeat of {weight['repeat']} is less than one row of the stream '{name}', so it is not read."
+            )
     for first, last in recipe.skip_batches:
         if first > job.clock.total_steps:
             log.warning(f"skip_batches has [{first}, {last}], and the run ends at step {job.clock.total_steps}.")
