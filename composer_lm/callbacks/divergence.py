@@ -4,9 +4,11 @@ import math
 
 from composer import Callback, Logger, State
 from composer.core import Precision
+from torch.nn.utils import get_total_norm
 
 from composer_lm.algorithms.clipping import gradient_norm
 from composer_lm.algorithms.skip_step import skipped_in_a_row
+from composer_lm.distributed.wrappers import gathered
 from data_tools.common.errors import Failure
 
 _GRACE = 20  # steps in a row that leave the weights alone: under `skip_step`, or in fp16, where overflows are ordinary
@@ -37,6 +39,8 @@ class FiniteLoss(Callback):
         self.misses = 0 if math.isfinite(loss) else self.misses + 1
         if skipped := skipped_in_a_row(state):
             norm = float(gradient_norm(state).on_host)
+            if self.misses and not gathered(get_total_norm(state.model.parameters())).isfinite():
+                raise Diverged("Some weights are not finite", step)  # which no skip can cure
             if skipped > _GRACE and not math.isfinite(loss + norm):
                 raise Diverged(f"After {_GRACE} skipped steps, the loss is {loss} and the gradient norm {norm}", step)
         elif self.misses > (_GRACE if state.precision == Precision.AMP_FP16 else 0):

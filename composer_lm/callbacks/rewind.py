@@ -1,9 +1,11 @@
 """Noticing a loss spike. `training/rewinding.py` takes the run back."""
 
+import copy
 import logging
 import math
 from collections import deque
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Annotated, Any
 
 import numpy as np
@@ -48,6 +50,13 @@ class Rewind(Callback):
         self.window, self.sigma, self.min_rise = window, sigma, min_rise
         self.losses: deque[float] = deque(maxlen=window)
         self.new_data_after: Collection[int] = ()  # steps after which the loss may rightly be at another level
+        self.initial_states: list[tuple[Any, dict[str, Any]]] = []  # of the callbacks and algorithms that have any
+
+    def init(self, state: State, logger: Logger) -> None:
+        for part in (*state.callbacks, *state.algorithms):
+            with suppress(AttributeError):  # a callback may have no state to give before the run starts
+                if initial := copy.deepcopy(part.state_dict()):
+                    self.initial_states.append((part, initial))
 
     def batch_end(self, state: State, logger: Logger) -> None:
         step, loss = state.timestamp.batch.value, state.total_loss_dict["loss/train/total"]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from composer import Callback, Logger, State
 from composer.utils import dist
+from torch import Tensor
 
 from composer_lm.data.order import DataOrder
 from composer_lm.models.network import IGNORE
@@ -21,51 +22,49 @@ class StreamMetrics(Callback):
     `order` gives the run's present order. The first release's has no place for each stream, and then it is None.
     """
 
-    def __init__(self, names: list[str], task: Task, order: Callable[[], DataOrder] | None) -> None:
-        self.names, self.task, self.order = names, task, order
+    def __init__(self, names: list[str], task: Task, seq_len: int, order: Callable[[], DataOrder] | None) -> None:
+        self.names, self.task, self.seq_len, self.order = names, task, seq_len, order
         task.keeps_row_losses = True
-        self.short_by = dict.fromkeys(names, 0.0)  # tokens, where the run has counted rows as less than whole
-        self.sums = torch.zeros(2, len(names))  # of the step's losses, and of its scored tokens
+        self.short_by = dict.fromkeys(names, 0)  # tokens, as labelled rows and those of a length warm-up are shorter
+        self.parts: list[Tensor] = []
+        self.sums = torch.zeros(3, len(names))  # of the step: the losses, the scored tokens, and the tokens short
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
-        self.parts: list[torch.Tensor] = []
+        self.parts = []
 
     def after_forward(self, state: State, logger: Logger) -> None:
         losses, self.task.row_losses, batch = self.task.row_losses, None, state.batch
-        if losses is not None and "stream" in batch:
-            scored = (batch["targets"] != IGNORE).reshape(len(losses), -1).sum(1)
-            is_from = batch["stream"] == torch.arange(len(self.names), device=losses.device)[:, None]
-            self.parts.append(torch.where(is_from, torch.stack([losses.float(), scored.float()])[:, None], 0).sum(2))
+        if self.task.keeps_row_losses and (losses is None or "stream" not in batch):
+            log.warning("This model or task gives no loss for each row, so the streams' losses are not logged.")
+            self.task.keeps_row_losses = False
+        if "stream" in batch:
+            short = batch["real"] * (self.seq_len - batch.get("lengths", batch["input_ids"].shape[1]))
+            scored = (batch["targets"] != IGNORE).reshape(len(short), -1).sum(1) * (losses is not None)
+            columns = torch.stack([each.float() for each in (scored if losses is None else losses, scored, short)])
+            is_from = batch["stream"] == torch.arange(len(self.names), device=short.device)[:, None]
+            self.parts.append(torch.where(is_from, columns[:, None], 0).sum(2))
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         if self.parts:
             sums = torch.stack(self.parts).sum(0)
             dist.all_reduce(sums)
             self.sums = sums.to("cpu", non_blocking=sums.is_cuda)  # complete once Composer has waited for the loss
-        elif self.task.keeps_row_losses:
-            log.warning("This model or task gives no loss for each row, so the streams' losses are not logged.")
-            self.task.keeps_row_losses = False
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        metrics = self._amounts(state, self.order()) if self.order else {}
-        for name, loss, scored in zip(self.names, *self.sums.tolist(), strict=True):
+        step, metrics = state.timestamp.batch.value, {}
+        for name, loss, scored, short in zip(self.names, *self.sums.tolist(), strict=True):
+            self.short_by[name] += round(short)
             if scored:
                 metrics[f"stream/{name}/loss"] = loss / scored
+        if order := self.order and self.order():
+            for name, rows, passes in zip(self.names, order.trained(step), order.passes(step), strict=True):
+                metrics[f"stream/{name}/tokens"] = rows * self.seq_len - self.short_by[name]
+                metrics[f"stream/{name}/epochs"] = passes
         logger.log_metrics(metrics)
-
-    def _amounts(self, state: State, order: DataOrder) -> dict[str, float]:
-        step, seq_len, metrics = state.timestamp.batch.value, order.clock.seq_len, dict[str, float]()
-        before, now = order.trained(step - 1), order.trained(step)
-        row_tokens = (state.timestamp.token.value - state.previous_timestamp.token.value) / (sum(now) - sum(before))
-        for name, earlier, rows, passes in zip(self.names, before, now, order.passes(step), strict=True):
-            self.short_by[name] += (rows - earlier) * (seq_len - row_tokens)
-            metrics[f"stream/{name}/tokens"] = rows * seq_len - round(self.short_by[name])
-            metrics[f"stream/{name}/epochs"] = passes
-        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         return {"short_by": list(self.short_by.items())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = dict(state["short_by"])
-        self.short_by = {name: saved.get(name, 0.0) for name in self.names}
+        self.short_by = {name: saved.get(name, 0) for name in self.names}

@@ -160,7 +160,8 @@ def build_schedule(component: Component, clock: Clock) -> Any:
 
 def placed_durations(component: Component, clock: Clock) -> dict[str, str]:
     """In steps, the stages that do not begin with the run. If the batch size changes, it matters where they lie."""
-    written, steps = component.options, {}
+    written, steps = {"decay_period": "1ep"} if component.name == "exponential" else {}, {}
+    written |= component.options
     if not (component.is_built_in and clock.batch_changes):
         return {}
     component.arguments(clock, total_steps=clock.total_steps)  # refuses what is no duration
@@ -170,7 +171,7 @@ def placed_durations(component: Component, clock: Clock) -> dict[str, str]:
         steps["t_cooldown"] = clock.steps_after(clock.steps(written["t_warmup"]), written["t_cooldown"])
     elif "t_cooldown" in written:
         steps["t_cooldown"] = clock.steps_until(clock.steps(written.get("t_max") or "1dur"), written["t_cooldown"])
-    for key in written.keys() & {"t_0", "step_size", "t_scale"}:
+    for key in written.keys() & {"t_0", "step_size", "t_scale", "decay_period"}:
         with (component.place / key).blamed_for(ValueError):
             steps[key] = clock.period(written[key])
     return {key: f"{count}ba" for key, count in steps.items()}
@@ -200,16 +201,14 @@ class LearningRate(Callback):
         self.scheduler = scheduler
         self.clock = clock
         self.scales = scales
-        self.factor = 0.0  # the schedule's, at the latest step
+        self.factor = 0.0  # on the peak, at the latest step
         self.earlier: dict[str, Any] = {}
 
     def batch_start(self, state: State, logger: Logger) -> None:
-        step = state.timestamp.batch.value + 1
-        self.factor = rate_factor(self.scheduler, step, self.clock)
-        factor = self.factor * next((scale for after, scale in reversed(self.scales) if step > after), 1.0)
+        self.factor = self._factor_at(state.timestamp.batch.value + 1)
         groups = state.optimizers[0].param_groups
         for group, peak in zip(groups, self.peaks, strict=True):
-            group["lr"] = peak if group.get("fixed_lr") else peak * factor
+            group["lr"] = peak if group.get("fixed_lr") else peak * self.factor
         logger.log_metrics({"lr": groups[0]["lr"]})
 
     def after_load(self, state: State, logger: Logger) -> None:
@@ -219,11 +218,12 @@ class LearningRate(Callback):
         if 0 < step < self.clock.total_steps:
             self._warn_of_a_drop(step)
 
+    def _factor_at(self, step: int) -> float:
+        scale = next((scale for after, scale in reversed(self.scales) if step > after), 1.0)
+        return scale * rate_factor(self.scheduler, step, self.clock)
+
     def _warn_of_a_drop(self, step: int) -> None:
-        anneal_from, factor = (
-            getattr(self.scheduler, "anneal_from", step),
-            rate_factor(self.scheduler, step, self.clock),
-        )
+        anneal_from, factor = getattr(self.scheduler, "anneal_from", step), self._factor_at(step)
         if anneal_from < min(step, self.earlier.get("anneal_from", step)):
             left = self.clock.total_steps - step
             log.warning(
@@ -233,7 +233,7 @@ class LearningRate(Callback):
             )
         elif factor < self.factor / _NOTABLE_DROP:
             log.warning(
-                f"Under this schedule the learning rate drops from {self.factor:.2g} to {factor:.2g} of its peak in "
+                f"Under this recipe the learning rate drops from {self.factor:.2g} to {factor:.2g} of its peak in "
                 f"one step. To anneal from step {step}, use warmup_stable_decay with the steps left as t_anneal."
             )
 

@@ -178,7 +178,7 @@ def build_trainer(
 def _stream_metrics(job: Job, task: Task, order: RunOrder) -> StreamMetrics | None:
     if not job.train.names:
         return None
-    return StreamMetrics(job.train.names, task, (lambda: order.order) if order.passes else None)
+    return StreamMetrics(job.train.names, task, job.clock.seq_len, (lambda: order.order) if order.passes else None)
 
 
 def _warn_of_the_device(job: Job, device: str, precision: Precision) -> None:

@@ -2,13 +2,14 @@
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 
 from composer_lm.data.interleaving import Shares, shares_of
 from composer_lm.data.mixture import Mixture
 from composer_lm.data.order import Mix
-from composer_lm.recipe.durations import Clock
+from composer_lm.recipe.durations import Clock, parse
 from composer_lm.recipe.schema import Recipe
 from data_tools.common.errors import did_you_mean
 
@@ -46,7 +47,7 @@ def with_phases(recipe: Recipe, train: Mixture, clock: Clock) -> tuple[Clock, li
             proportions[train.names.index(name)] = proportion
         if not any(proportions):
             raise (place / "streams").error("every proportion would be 0, so there is nothing to read. Raise one.")
-        size, step = phase.global_train_batch_size or before.batch_size, clock.steps(phase.start)
+        size, step = phase.global_train_batch_size or before.batch_size, _start(recipe, number, clock)
         if size > clock.rows_per_epoch:
             raise (place / "global_train_batch_size").error(
                 f"an epoch has {clock.rows_per_epoch} rows, fewer than one batch of {size}. Lower the batch size."
@@ -62,6 +63,20 @@ def with_phases(recipe: Recipe, train: Mixture, clock: Clock) -> tuple[Clock, li
         stages.append(Stage(step, size, shares_of(proportions), before.lr_scale * scale))
         clock = clock.changing_batch_size(step, size) if step < clock.total_steps else clock
     return clock, [stage for stage in stages if stage.after_step < clock.total_steps]
+
+
+def _start(recipe: Recipe, number: int, clock: Clock) -> int:
+    """A phase at 0.9dur begins with an annealing of 0.1dur, though the two round apart.
+
+    So the checkpoint that is kept before the annealing is before the phase too, and a longer run can start there.
+    """
+    start, anneal = recipe.phases[number].start, str(recipe.scheduler.get("t_anneal"))
+    with suppress(ValueError):  # the schedule has no such duration
+        (before, unit), (after, other_unit) = parse(start), parse(anneal)
+        is_end_known = not any(phase.global_train_batch_size for phase in recipe.phases[number:])
+        if unit == other_unit == "dur" and before + after == 1 and is_end_known:
+            return clock.total_steps - clock.steps_until(clock.total_steps, anneal)
+    return clock.steps(start)
 
 
 def mixes_of(stages: list[Stage]) -> list[Mix]:

@@ -169,7 +169,7 @@ def _load_path(job: Job, checkpoints: CheckpointManager) -> Start:
 
 def _continuing(job: Job, checkpoint: Checkpoint, origin: Store) -> Start:
     """The start from a checkpoint's whole state, unless the recipe differs in what the checkpoint rests on."""
-    record, saved, order = checkpoint.record, _saved_recipe(checkpoint), None
+    record, saved, order, phase_after = checkpoint.record, _saved_recipe(checkpoint), None, None
     changed = job.changes_since(saved)
     refused = [str(change) for change in changed if change.is_refused]
     if record.tokenizer != (tokenizer := job.train.first.manifest.tokenizer).fingerprint:
@@ -178,10 +178,17 @@ def _continuing(job: Job, checkpoint: Checkpoint, origin: Store) -> Start:
         order = RunOrder.continuing(job, record, saved)
     except PastChanged as past:
         refused += past.args
+        phase_after = past.phase_after
     if record.step > job.clock.total_steps:
         refused.append(f"max_duration: {job.clock.total_steps} steps, but {record.step} are done")
     if refused or not order:
-        raise InputError(_refusal(refused, origin, record.step))
+        advice = _advice(refused, record.step, phase_after)
+        if (again := job.recipe.resume_from) and again == saved["resume_from"]:
+            advice += (
+                f"resume_from={again} has acted already, and acts only once: name another step, or branch with "
+                f"run_name=NEW load_path={job.folder.path} load_which={again}. "
+            )
+        raise InputError(_refusal(refused, origin, advice))
     if not order.passes and len(job.train.sources) > 1:
         log.warning(
             "An earlier release began this run, so it keeps that release's order, in which the mixture has its "
@@ -190,12 +197,17 @@ def _continuing(job: Job, checkpoint: Checkpoint, origin: Store) -> Start:
     return Start(state=checkpoint, changes=changed, order=order)
 
 
-def _refusal(refused: list[str], origin: Store, step: int) -> str:
-    advice = ""
-    if any(line.startswith("phases: the") for line in refused):
-        advice = "A phase that has begun stays as it was, and a start in `dur` moves with max_duration: give it in ba. "
-    elif any(re.match(r"global_train_batch_size|the training data|train_loader\.dataset\.streams", r) for r in refused):
-        advice = f"{_phase_advice(step)} "
+def _advice(refused: list[str], step: int, phase_after: int | None) -> str:
+    if phase_after:
+        return (
+            f"The phases must stay as they were, and a start in `dur` moves with max_duration: write it in ba. Or go "
+            f"back with resume_from=STEP, to a checkpoint of step {phase_after} or before. "
+        )
+    is_of_the_data = re.compile(r"global_train_batch_size|the training data|train_loader\.dataset\.streams").match
+    return f"{_phase_advice(step)} " if any(map(is_of_the_data, refused)) else ""
+
+
+def _refusal(refused: list[str], origin: Store, advice: str) -> str:
     differences = "".join(f"\n  {difference}" for difference in refused)
     return (
         f"The run cannot resume from {origin}, because these have changed:{differences}\nChange them back, or give "

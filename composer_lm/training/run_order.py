@@ -22,6 +22,10 @@ _WEIGHT = re.compile(r"train_loader\.dataset\.streams\..*\.(proportion|repeat|ch
 class PastChanged(Exception):
     """Each argument is one way in which the recipe would have given the steps that are done other rows."""
 
+    def __init__(self, *differences: str, phase_after: int | None = None) -> None:
+        super().__init__(*differences)
+        self.phase_after = phase_after  # the step after which the phases differ, if they do
+
 
 @dataclass
 class RunOrder:
@@ -84,9 +88,14 @@ class RunOrder:
         rewinds = self.order.rewinds
         return {
             "phases_after": [stage.after_step for stage in self.job.stages[1:]],
-            "skipped_batches": _by_hand(self.order.skips),
+            "skipped_batches": [self._steps_of(skip) for skip in self.order.skips if skip.spike_step is None],
             "rewinds": [{"step": skip.spike_step, "skipped": [skip.first, skip.last]} for skip in rewinds],
         }
+
+    def _steps_of(self, skip: Skip) -> list[int]:
+        """A rewind before it has brought it forward."""
+        first = self.order.clock.steps_for(skip.position + 1)
+        return [first, first + skip.last - skip.first]
 
 
 def streams_read_again(job: Job, record: Record, recipe: dict[str, Any]) -> list[str]:
@@ -176,7 +185,7 @@ def _check_mixes(job: Job, saved: Saved, places: dict[int, int], step: int, chan
     for after in sorted(after for after in before | now if before.get(after) != now.get(after)):
         old, new = (in_percent(mixes[max(n for n in mixes if n <= after)]) for mixes in (before, now))
         if after:
-            raise PastChanged(f"phases: the streams' shares at step {after + 1}: {old} -> {new}")
+            raise PastChanged(f"phases: the streams' shares at step {after + 1}: {old} -> {new}", phase_after=after)
         raise PastChanged(*weights or [f"train_loader.dataset.streams: the shares at step 1: {old} -> {new}"])
     if saved["rows_per_epoch"] != job.clock.rows_per_epoch and not any(change.is_refused for change in changed):
         raise PastChanged(*weights, f"the rows in an epoch: {saved['rows_per_epoch']} -> {job.clock.rows_per_epoch}")
@@ -187,7 +196,9 @@ def _check_batch_sizes(job: Job, saved: Saved, step: int) -> None:
     for after, _ in sorted((*before.batch_changes, *job.clock.batch_changes)):
         old, new = (clock.batch_size_at(after + 1) for clock in (before, job.clock))
         if after < step and old != new:
-            raise PastChanged(f"phases: the global_train_batch_size at step {after + 1}: {old} -> {new}")
+            raise PastChanged(
+                f"phases: the global_train_batch_size at step {after + 1}: {old} -> {new}", phase_after=after
+            )
 
 
 def _kept_skips(job: Job, saved: Saved, places: dict[int, int], streams: int, step: int) -> tuple[Skip, ...]:

@@ -48,6 +48,7 @@ class Checkpointer(Callback):
         self.every = Every(recipe.save_interval, job.clock)
         self.milestones = Every(recipe.save_milestone_interval, job.clock, also=kept_step)
         self.publisher = checkpoints  # the name under which the first release offered `wait` and `check`
+        self.saves_next_step = False
         self.history = History(job.folder.path)
         self.copied_bytes = 0  # how long the history was when it was last copied to object storage
         checkpoints.on_complete = self._announce
@@ -71,9 +72,8 @@ class Checkpointer(Callback):
         if self.every.seconds:
             (is_due,) = self.checkpoints.ranks.any(is_due)  # the ranks' clocks differ
         record = self._record(state, False)
-        is_first_for_rewinds = self.checkpoints.retention.rewind_steps is not None and not self.checkpoints.newest
-        is_kept = record.milestone or record.step in record.best_steps or is_first_for_rewinds
-        if is_due or is_kept or state.timestamp >= state.max_duration:
+        is_kept = record.milestone or record.step in record.best_steps
+        if is_due or is_kept or self.saves_next_step or state.timestamp >= state.max_duration:
             self.save(state)
 
     def save(self, state: State, before_eval: bool = False) -> None:
@@ -83,6 +83,7 @@ class Checkpointer(Callback):
             diverged = WeightsNotFinite("Some weights are not finite", record.step)
             self.checkpoints.save(state, record, self._attach, diverged)
             self.every.restart()
+            self.saves_next_step = False
 
     def finish(self, is_interrupted: bool) -> None:
         """Wait until every checkpoint is complete, and retention has been applied."""

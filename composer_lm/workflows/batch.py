@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from composer_lm.checkpoints.locating import locate
+from composer_lm.checkpoints.locating import choose, locate
 from composer_lm.checkpoints.record import FILENAME, Record
 from composer_lm.checkpoints.run_folder import RECIPE
 from composer_lm.checkpoints.store import CheckpointStore
@@ -52,23 +52,41 @@ def batch_rows(
 
 
 def _order_of_the_run(job: Job) -> DataOrder:
-    """A run that has begun may have been rewound, or have an earlier release's order. Its checkpoint tells."""
-    if folder := _newest_checkpoint(job.recipe):
-        record, saved = Record.decode((folder / FILENAME).read()), yaml.safe_load((folder / RECIPE).read())
-        causes = [str(change) for change in job.changes_since(saved) if change.is_refused]
-        try:
-            if not causes:
-                return RunOrder.continuing(job, record, saved).order
-        except PastChanged as past:
-            causes = list(past.args)
-        log.warning(f"These are the rows of a new run, as the recipe is not that of {folder} ({causes[0]}).")
-    return RunOrder.fresh(job).order
+    """A run that has begun may have been rewound, or have an earlier release's order."""
+    recipe, summary = job.recipe, {}
+    if folder := _own_checkpoint(recipe, "last"):
+        if recipe.resume_from and recipe.resume_from != _saved_recipe(folder)["resume_from"]:
+            folder = _own_checkpoint(recipe, recipe.resume_from)
+        else:
+            summary = job.folder.read_summary()
+    elif recipe.load_path and not recipe.load_weights_only:
+        folder = locate(recipe.load_path, recipe.load_which)
+    if not (order := folder and _order_after(job, folder)):
+        return RunOrder.fresh(job).order
+    for rewind in summary.get("rewinds", [])[len(order.rewinds) :]:  # those that no checkpoint has yet
+        order = order.skipping(rewind["skipped"][0], rewind["skipped"][1], rewind["step"])
+    return order
 
 
-def _newest_checkpoint(recipe: Recipe) -> Store | None:
-    if recipe.save_folder and recipe.autoresume and (names := CheckpointStore(Store(recipe.save_folder)).complete()):
-        return Store(recipe.save_folder) / names[-1]
-    return locate(recipe.load_path, recipe.load_which) if recipe.load_path and not recipe.load_weights_only else None
+def _own_checkpoint(recipe: Recipe, which: str) -> Store | None:
+    saved = CheckpointStore(Store(recipe.save_folder)) if recipe.save_folder and recipe.autoresume else None
+    return saved.store / choose(saved, names, which) if saved and (names := saved.complete()) else None
+
+
+def _saved_recipe(folder: Store) -> dict[str, Any]:
+    return yaml.safe_load((folder / RECIPE).read())
+
+
+def _order_after(job: Job, folder: Store) -> DataOrder | None:
+    record, saved = Record.decode((folder / FILENAME).read()), _saved_recipe(folder)
+    causes = [str(change) for change in job.changes_since(saved) if change.is_refused]
+    try:
+        if not causes:
+            return RunOrder.continuing(job, record, saved).order
+    except PastChanged as past:
+        causes = list(past.args)
+    log.warning(f"These are the rows of a new run, as the recipe is not that of {folder} ({causes[0]}).")
+    return None
 
 
 def _after_rewinds(order: DataOrder, count: int | None) -> DataOrder:
@@ -78,7 +96,7 @@ def _after_rewinds(order: DataOrder, count: int | None) -> DataOrder:
     if count is None or count == len(rewinds):
         return order
     if count > len(rewinds):
-        raise InputError(f"The run's newest checkpoint has seen {len(rewinds)} rewinds. Lower --rewinds.")
+        raise InputError(f"The run has been rewound {len(rewinds)} times. Lower --rewinds.")
     earlier = replace(order, skips=())
     for skip in order.skips[: order.skips.index(rewinds[count])]:
         earlier = earlier.skipping(skip.first, skip.last, skip.spike_step)

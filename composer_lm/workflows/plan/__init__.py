@@ -57,6 +57,8 @@ def plan(
     else:
         job = replace(Job.prepare(without_text_evaluation(recipe), world), recipe=recipe)
         _ = recipe.tokenizer and job.tokenizer  # refused if it is not the shards' own
+    if recipe.train_loader.dataset.streams and not job.train.names:
+        assumptions.append("The streams count as one dataset, so their shares are neither shown nor checked.")
     if "seq_length_warmup" in recipe.algorithms:
         assumptions.append("Tokens and FLOPs count whole rows. With seq_length_warmup the run takes fewer.")
     from composer_lm.training.components import check_job
@@ -181,6 +183,7 @@ def _durations(job: Job) -> Iterator[tuple[str, dict[str, Any]]]:
     from composer_lm.optim.schedules import placed_durations
 
     clock, placed = job.clock, placed_durations(job.recipe.component("scheduler"), job.clock)
+    starts = {f"phases.{n}.start": stage.after_step for n, stage in enumerate(job.stages[1:])}
     for key, value in _written_durations(job.recipe):
         written = f"{value}ba" if isinstance(value, int) else str(value)
         amount, unit = parse(written)
@@ -189,6 +192,7 @@ def _durations(job: Job) -> Iterator[tuple[str, dict[str, Any]]]:
         else:
             option = key.removeprefix("scheduler.")
             steps, rows = clock.steps(placed.get(option, written)), clock.rows_in(written)
+            steps = starts.get(key, steps)
             tokens = rows * clock.seq_len if rows and option in placed else clock.tokens(steps)
             yield key, {"written": written, "steps": steps, "tokens": tokens}
 

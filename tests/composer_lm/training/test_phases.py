@@ -13,6 +13,7 @@ from composer_lm.cli import main
 from composer_lm.workflows.batch import batch_rows
 from composer_lm.workflows.plan import plan
 from data_tools.common.errors import InputError
+from data_tools.pipeline import convert
 from tests import runs
 
 RAMP, ANNEAL = "{start: 4ba, global_train_batch_size: 12, scale_lr: true}", "{start: 8ba, streams: {a: 1, b: 3}}"
@@ -118,6 +119,7 @@ def test_the_past_cannot_change(shards, mixed, phased, change, words):
         (f"phases=[{ANNEAL}, {RAMP}]", "phases.1.start.*in order"),
         ("skip_batches=[3, 4]", "a first and a last step"),
         ("skip_batches=[[4, 3]]", "not a range"),
+        ("scheduler={name: exponential, gamma: 0.5}", "decay_period.*no fixed number of steps"),
         ("algorithms.ema.half_life=1000tok", "no fixed number of steps"),
     ],
 )
@@ -140,6 +142,26 @@ def test_durations_in_tokens_hold_across_batch_sizes_and_epochs(shards, drop_las
     assert runs.series("run", "lr")[-3:] == pytest.approx([2e-3, 1e-3, 0])
 
 
+def test_a_run_is_extended_from_before_its_annealing_and_that_mix(shards, mixed):
+    settings = [*mixed, "phases=[{start: 0.75dur, streams: {b: 1}}]", "save_interval=null"]
+    settings += ["scheduler={name: warmup_stable_decay, t_warmup: 1ba, t_anneal: 0.25dur}"]
+    assert runs.train(shards, "run", *settings, "max_duration=5ba")["phases_after"] == [4]
+    with pytest.raises(InputError, match="resume_from=STEP, to a checkpoint of step 4"):
+        runs.train(shards, "run", *settings, "max_duration=8ba")
+    assert runs.train(shards, "run", *settings, "max_duration=8ba", "resume_from=4")["phases_after"] == [6]
+
+
+def test_a_streams_tokens_are_those_of_its_labelled_rows(tmp_path):
+    for name, text in (("short", "ab"), ("long", "x" * 20)):
+        Path(f"{name}.jsonl").write_text(
+            "".join(f'{{"text": "{n}{text}", "label": "{"yn"[n % 2]}"}}\n' for n in range(8))
+        )
+        convert([f"{name}.jsonl"], name, tokenizer="bytes", seq_len=32, val_fraction=0, label_field="label")
+    metrics = runs.train("short", "run", streams(a=("short", 1), b=("long", 1)), "max_duration=2ba")["metrics"]
+    assert [metrics[f"stream/{name}/tokens"] for name in "ab"] == [8 * (2 + 3), 8 * (2 + 21)]  # after "y\n" or "n\n"
+    assert metrics["train/loss"] == pytest.approx((4 * metrics["stream/a/loss"] + 22 * metrics["stream/b/loss"]) / 26)
+
+
 def test_weights_alone_on_the_same_data_warn_of_the_replay(shards, other, finished, caplog):
     runs.train(other, "other", f"load_path={finished}", "load_weights_only=true", "max_duration=1ba")
     assert "come again" not in caplog.text
@@ -152,9 +174,9 @@ def test_a_branch_that_would_have_annealed_already_warns_of_the_drop(shards, mix
     runs.train(shards, "gentle", *branch, "scheduler={name: warmup_stable_decay, t_warmup: 1ba, t_anneal: 2ba}")
     assert "drops" not in caplog.text
     runs.train(shards, "steep", *branch, "scheduler={name: warmup_stable_decay, t_warmup: 1ba, t_anneal: 10ba}")
-    assert "drops to 0.2 of its peak" in caplog.text and "t_anneal=2ba" in caplog.text
+    assert "drops to 0.24 of its peak" in caplog.text and "t_anneal=2ba" in caplog.text
     runs.train(shards, "cosine", *branch, "scheduler={name: cosine}")
-    assert "drops from 1 to 0.05" in caplog.text
+    assert "drops from 1.2 to 0.06" in caplog.text
 
 
 def test_an_evaluation_of_some_rows_takes_them_from_all_its_streams(shards, other):

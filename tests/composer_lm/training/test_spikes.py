@@ -93,9 +93,9 @@ def test_a_rewound_run_equals_one_that_skips_those_batches_by_hand(planted, by_h
     assert "rewound from a spike at step 25" in Path("run/report.html").read_text()
 
 
-@pytest.mark.parametrize(("interval", "step"), [("5ba", 25), ("null", 26)])
-def test_a_rewind_gets_over_an_evaluation_or_a_save_of_weights_that_are_not_finite(planted, interval, step):
-    settings = [REWIND, NOT_FINITE_ONLY, POISON, "callbacks.poison.part=weights", f"eval_interval={interval}"]
+@pytest.mark.parametrize(("setting", "step"), [("eval_interval=5ba", 25), ("seed=17", 26), (SKIP_STEP, 26)])
+def test_a_rewind_gets_over_an_evaluation_or_a_save_of_weights_that_are_not_finite(planted, setting, step):
+    settings = [REWIND, NOT_FINITE_ONLY, POISON, "callbacks.poison.part=weights", "eval_interval=null", setting]
     assert train(planted, "run", *settings)["rewinds"] == [{"step": step, "skipped": [step - 3, step + 4]}]
     assert all(map(math.isfinite, runs.series("run", "train/loss")))
 
@@ -124,6 +124,31 @@ def test_a_run_that_is_stopped_at_every_step_is_rewound_alike(planted):
             train(planted, "run", *settings, "max_wall_time=0.001s")
     assert train(planted, "run", *settings)["resumed_from"] == [23, 24, 21, 22, 23]
     runs.assert_same_run("run", "undisturbed")
+
+
+def test_batch_follows_a_rewind_that_no_checkpoint_has(tmp_path):
+    shards, settings = (
+        spikes.write_planted(tmp_path, {24, 29}),
+        [*spikes.SETTINGS, REWIND, "callbacks.rewind.max_rewinds=1"],
+    )
+    with pytest.raises(Diverged, match="step 21"):
+        train(shards, "run", *settings)
+    assert not next(batch_rows(runs.GPT, runs.tiny(shards, "run", *settings), step=21))["text"].isascii()
+
+
+def test_a_rewind_resets_what_the_recipe_has_gained_since_its_checkpoint(planted, by_hand):
+    train(planted, "run", REWIND, *WITH_STATE, "algorithms.swa=null", "max_duration=22ba")
+    train(planted, "run", REWIND, *WITH_STATE)
+    runs.assert_same_run("run", by_hand)
+
+
+def test_a_rewind_stays_after_resume_from_and_brings_a_later_skip_forward(planted):
+    settings = [REWIND, "save_interval=1ba", "eval_loader=null"]
+    train(planted, "run", *settings, "max_duration=24ba")
+    summary = train(planted, "run", *settings, "resume_from=23", "skip_batches=[[35, 36]]", "max_duration=28ba")
+    assert (summary["rewinds"][0]["skipped"], summary["skipped_batches"]) == ([24, 31], [[27, 28]])
+    with pytest.raises(InputError, match="resume_from=23 has acted already"):
+        train(planted, "run", *settings, "resume_from=23", "skip_batches=[[35, 39]]")
 
 
 def test_rewind_needs_checkpoints(planted):
