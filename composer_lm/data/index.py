@@ -12,7 +12,7 @@ from data_tools.common.mds import Entry
 
 
 class ShardIndex:
-    """The entries are kept packed, in a fifth of the memory that they take as dicts."""
+    """The entries are kept packed, as their dicts would take several times the memory."""
 
     def __init__(self, text: bytes) -> None:
         self.rows: list[int] = []  # of each shard

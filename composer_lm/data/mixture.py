@@ -89,6 +89,10 @@ class Mixture:
         rows = (w.get("choose", w.get("repeat", 1) * s.rows) for w, s in zip(self.weights, self.sources, strict=True))
         return [0 if w.get("proportion") == 0 else int(n) for w, n in zip(self.weights, rows, strict=True)]
 
+    def pieces_scored(self, seq_len: int) -> int:
+        """How many sequences an evaluation cuts each row into. Unlike training, it takes rows shorter than that."""
+        return self.first.pieces(min(seq_len, self.first.manifest.seq_len))
+
     def passes(self, pieces: int, epoch_length: int) -> list[Passes]:
         """For a new run, whose epochs take `epoch_length` sequences. Only a plain dataset's passes are its epochs."""
         if len(self.sources) == 1 and not (self.names or self.epoch_size or self.weights[0]):

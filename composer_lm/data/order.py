@@ -90,7 +90,7 @@ class DataOrder:
 
     def passes(self, step: int) -> list[float]:
         """How far those steps go through each stream, with the rows that they pass over."""
-        skipped = self._stretch_at(max(self.clock.rows(step) - 1, 0)).skipped if step else [0] * len(self.streams)
+        skipped = self._stretch_at(self.clock.rows(step) - 1).skipped if step else [0] * len(self.streams)
         places = zip(self.streams, self.trained(step), skipped, strict=True)
         return [(trained + passed) / stream.walk.length for stream, trained, passed in places]
 

@@ -32,10 +32,7 @@ class Prefetcher:
         self._waiting: deque[int] = deque()
         self._planner = Thread()
         self._downloaders: list[Thread] = []
-        self._planned: tuple[DataOrder | None, range] = (
-            None,
-            range(0),
-        )  # the order and the steps that a plan is good for
+        self._planned: tuple[DataOrder | None, range] = None, range(0)  # the order, and the steps that are covered
         self._is_closed = False
 
     def look_ahead(self, order: DataOrder, step: int, last_step: int) -> None:

@@ -30,6 +30,9 @@ class Source:
     cache: Path | None  # where downloaded or decompressed shards go; None if they are read in place
     versions: dict[str, str] = field(default_factory=dict)  # at the start, of the shards that have no hash
 
+    def __post_init__(self) -> None:
+        _ = self.entries  # now, while `read_index` still holds what `find` has parsed
+
     @classmethod
     def find(
         cls, local: str | None, remote: str | None, split: str | None, tokenizer: Callable[[], Any] | None = None

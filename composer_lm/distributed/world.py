@@ -55,6 +55,11 @@ class Layout:
         return self.world
 
     @property
+    def first_device_batch_size(self) -> int:
+        """The rows that one rank trains on in a step, before any phase."""
+        return math.ceil(self.recipe.global_train_batch_size / self.data_parallel.size)
+
+    @property
     def device_batch_size(self) -> int:
         """The most rows that one rank trains on in a step."""
         return math.ceil(max(self.recipe.batch_sizes.values()) / self.data_parallel.size)

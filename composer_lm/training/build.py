@@ -1,7 +1,6 @@
 """A job -> a Composer Trainer. This is the only place that builds one."""
 
 import logging
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -120,7 +119,7 @@ def build_trainer(
     evaluation = Evaluation(job, components.evaluators, task)
     largest_batch = max(recipe.batch_sizes.values())
     train = dataloaders.batch_loader(job, recipe.train_loader, job.train, largest_batch, device, order=order.order)
-    eval_rows = min(plan.microbatch, math.ceil(clock.batch_size / job.data_parallel.size))  # whatever phases are added
+    eval_rows = min(plan.microbatch, job.first_device_batch_size)  # whatever phases are added
     has_norm = any(isinstance(algorithm, GradientNorm) for algorithm in components.algorithms)
     split = dataloaders.equal_microbatches if recipe.compile_config else dataloaders.counted_microbatches
 

@@ -41,7 +41,7 @@ def _check_cache(job: Job, key: str, dataset: Dataset, data: Mixture, mixes: lis
     canonical, nodes = dataset.num_canonical_nodes, job.world.nodes
     own = canonical // nodes if len(data.sources) == 1 and canonical % nodes == 0 else canonical
     read = [[source for source, share in zip(data.sources, shares, strict=True) if share] for shares in mixes]
-    pieces = data.first.pieces(min(job.clock.seq_len, data.first.manifest.seq_len))
+    pieces = data.pieces_scored(job.clock.seq_len)
     shuffling = Shuffling(**dataset.shuffling(job.recipe.seed))
     if warning := small_cache_warning(dataset.cache_limit, read, shuffling, pieces, own):
         log.warning(f"{key}.dataset.cache_limit: {warning}")

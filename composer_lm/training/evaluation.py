@@ -48,7 +48,7 @@ def build_evaluators(job: Job, device: str) -> dict[str, Evaluator]:
 
 def _has_another_order_than_released(job: Job, data: Mixture) -> bool:
     """Then a part of the data is other rows than a released run scored, and the two scores do not compare."""
-    pieces = data.first.pieces(min(job.clock.seq_len, data.first.manifest.seq_len))
+    pieces = data.pieces_scored(job.clock.seq_len)
     return len(data.sources) > 1 or not data.passes(pieces, data.rows * pieces)[0].is_whole
 
 

@@ -151,7 +151,7 @@ def _find_scored(recipe: Recipe, key: str, loader: EvalLoader, train: Mixture, c
     data.first.check_tokenizer(train.first.manifest.tokenizer.fingerprint, owner)
     if data.first.manifest.labels or train.first.manifest.labels:
         data.first.check_labels(train.first.manifest.labels)
-    data.first.pieces(min(clock.seq_len, data.first.manifest.seq_len))
+    data.pieces_scored(clock.seq_len)
     return data
 
 

@@ -257,7 +257,7 @@ def _announce(job: Job, start: Start, parts: TrainerParts) -> None:
     precision = choose_precision(job.recipe, state.device.name)
     summary = parts.recorder.summary
     trained = f" ({summary['trainable_parameters']:,} trained)" if summary["frozen_parameters"] else ""
-    rows = math.ceil(clock.batch_size / job.data_parallel.size)
+    rows = job.first_device_batch_size
     log.info(
         f"{job.recipe.run_name}: {summary['parameters']:,} parameters{trained}, {precision} on "
         f"{job.world.size} × {state.device.name}{' with FSDP' if state.fsdp_enabled else ''}; {clock.total_steps:,} "

@@ -175,7 +175,7 @@ def _continuing(job: Job, checkpoint: Checkpoint, origin: Store) -> Start:
     if record.tokenizer != (tokenizer := job.train.first.manifest.tokenizer).fingerprint:
         refused.append(f"the tokenizer: that of {job.train.first.root} ({tokenizer.name}) is not the run's")
     try:
-        order = RunOrder.continuing(job, record, saved)
+        order = RunOrder.continuing(job, record, saved, changed)
     except PastChanged as past:
         refused += past.args
         phase_after = past.phase_after

@@ -17,6 +17,7 @@ from composer_lm.training.phases import in_percent, mixes_of
 
 Saved = dict[str, Any]  # a record's `order`
 _WEIGHT = re.compile(r"train_loader\.dataset\.streams\..*\.(proportion|repeat|choose)")
+_OTHER_SHARDS = "the training data: train_loader.dataset has other shards than the run read"
 
 
 class PastChanged(Exception):
@@ -38,14 +39,16 @@ class RunOrder:
         return cls._of(job, job.train.passes(job.pieces, job.clock.rows_per_epoch), ())
 
     @classmethod
-    def continuing(cls, job: Job, record: Record, recipe: dict[str, Any]) -> "RunOrder":
-        """The order after a checkpoint that was saved under `recipe`. Raises `PastChanged`."""
-        changed = job.changes_since(recipe)
+    def continuing(cls, job: Job, record: Record, recipe: dict[str, Any], changed: list[Change]) -> "RunOrder":
+        """The order after a checkpoint whose `recipe` differs from the job's by `changed`. Raises `PastChanged`."""
         saved = record.order or _released(job, record, recipe)
-        if saved is None or saved["streams"] is None:
-            _check_released_mixture(job, record, changed)
-        assert saved
+        if saved is None or (saved["streams"] is None and record.data != job.train.fingerprint):
+            raise PastChanged(*_changed_weights(changed) or [_OTHER_SHARDS])
         if saved["streams"] is None:
+            if len(mixes_of(job.stages)) > 1:
+                raise PastChanged(
+                    "phases: an earlier release began this run, and its order has no place for each stream"
+                )
             passes, places = None, {0: 0}
         else:
             places = _match_streams(job.train, saved, record.step)
@@ -126,12 +129,8 @@ def _released(job: Job, record: Record, recipe: dict[str, Any]) -> Saved | None:
     return None
 
 
-def _check_released_mixture(job: Job, record: Record, changed: list[Change]) -> None:
-    if record.data != job.train.fingerprint:
-        weights = [str(change) for change in changed if _WEIGHT.fullmatch(change.key)]
-        raise PastChanged(*weights or ["the training data: train_loader.dataset has other shards than the run read"])
-    if len(mixes_of(job.stages)) > 1:
-        raise PastChanged("phases: an earlier release began this run, and its order has no place for each stream")
+def _changed_weights(changed: list[Change]) -> list[str]:
+    return [str(change) for change in changed if _WEIGHT.fullmatch(change.key)]
 
 
 def _names(train: Mixture) -> list[str | None]:
@@ -162,7 +161,7 @@ def _match_streams(train: Mixture, saved: Saved, step: int) -> dict[int, int]:
 
 def _lost_stream(train: Mixture, name: str | None) -> str:
     if name is None:
-        return "the training data: train_loader.dataset has other shards than the run read"
+        return _OTHER_SHARDS
     if name in train.names:
         root = train.sources[train.names.index(name)].root
         return f"the training data of the stream '{name}': {root} has other shards than the run read"
@@ -181,7 +180,7 @@ def _check_mixes(job: Job, saved: Saved, places: dict[int, int], step: int, chan
         for mix in mixes_of(job.stages)
         if mix.after_step < step
     }
-    weights = [str(change) for change in changed if _WEIGHT.fullmatch(change.key)]
+    weights = _changed_weights(changed)
     for after in sorted(after for after in before | now if before.get(after) != now.get(after)):
         old, new = (in_percent(mixes[max(n for n in mixes if n <= after)]) for mixes in (before, now))
         if after:

@@ -79,10 +79,11 @@ def _saved_recipe(folder: Store) -> dict[str, Any]:
 
 def _order_after(job: Job, folder: Store) -> DataOrder | None:
     record, saved = Record.decode((folder / FILENAME).read()), _saved_recipe(folder)
-    causes = [str(change) for change in job.changes_since(saved) if change.is_refused]
+    changed = job.changes_since(saved)
+    causes = [str(change) for change in changed if change.is_refused]
     try:
         if not causes:
-            return RunOrder.continuing(job, record, saved).order
+            return RunOrder.continuing(job, record, saved, changed).order
     except PastChanged as past:
         causes = list(past.args)
     log.warning(f"These are the rows of a new run, as the recipe is not that of {folder} ({causes[0]}).")

@@ -136,7 +136,7 @@ def _on_devices(job: Job, network: "Trainable", gpu_memory: float | None, assump
     capacity = int(gpu_memory * GIB) if gpu_memory else devices.gpu_bytes() if device == "gpu" else None
     precision = choose_precision(recipe, device, assume_bf16=bool(gpu_memory))
     planned = memory.plan_memory(job, network, precision, capacity, _teacher(job, assumptions))
-    rows = math.ceil(clock.batch_size / job.data_parallel.size)
+    rows = job.first_device_batch_size
     check_cuda_graphs(job, device, planned.microbatch)
     return {
         "world_size": job.world.size,
