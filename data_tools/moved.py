@@ -16,7 +16,7 @@ MOVED = {
     "data_tools.executors": "data_tools.tokenizing.executors",
     "data_tools.holdout": "data_tools.filters.holdout",
     "data_tools.inputs.fields:Reading": "data_tools.inputs.fields:RowToRecord",
-    "data_tools.inputs.fields:plain": "data_tools.inputs.fields:normalized",
+    "data_tools.inputs.fields:plain": "data_tools.inputs.values:normalized",
     "data_tools.inspection": "data_tools.output.inspection",
     "data_tools.journal": "data_tools.output.journal",
     "data_tools.labelled_rows": "data_tools.output.labelled_rows",

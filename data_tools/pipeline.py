@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +24,23 @@ from data_tools.filters.selection import FilteredCorpus, Selection
 from data_tools.filters.survey import Survey
 from data_tools.inputs.corpus import Corpus
 from data_tools.inputs.options import ReadOptions
+from data_tools.output import reuse
 from data_tools.output.destination import Destination
 from data_tools.output.journal import Journal
 from data_tools.output.labelled_rows import pack_labelled
-from data_tools.output.manifest import Manifest, Split, TokenizerInfo
+from data_tools.output.manifest import Manifest, Split, TokenizerInfo, describe_tokenizer
+from data_tools.output.notes import report_lengths, report_survey, show_first_dialogue
 from data_tools.output.packing import pack
 from data_tools.output.writing import write_shards
-from data_tools.tokenizing.encoding import Encoded, Encoder
+from data_tools.tokenizing.checks import TextChecks
+from data_tools.tokenizing.customizing import Customization
+from data_tools.tokenizing.encoding import Encoded, Encoder, EncodingRules
 from data_tools.tokenizing.engines import REFERENCE, Disagreement, choose_engine
 from data_tools.tokenizing.executors import EncodeAll, executor
 from data_tools.tokenizing.preparation import Preparer
-from data_tools.tokenizing.tokenizer import FastTokenizer, fingerprint, token_dtype, vocab_size
+from data_tools.tokenizing.tokenizer import FastTokenizer, token_dtype
 
 log = logging.getLogger(__name__)
-
-_TOO_LONG = {
-    "dialogue": "Dialogues longer than --seq-len, which continue in the next row without their context",
-    "labelled": "Texts truncated to --seq-len",
-}
 
 
 def _run_stages(
@@ -53,8 +53,9 @@ def _run_stages(
     documents = survey.holdout.apply(kept)  # split
     if survey.kind == "labelled":  # one text a row, so a single step tokenizes and packs
         return write_shards(pack_labelled(documents, survey.labels, tokenizer, seq_len), out, journal, seq_len)
-    batches = _tokenize(documents, Encoder(tokenizer, journal.engine), encode_all, journal, survey.bytes)  # tokenize
-    shards = pack(batches, journal, seq_len, info)  # pack
+    encoder = Encoder(tokenizer, journal.engine, _rules(journal.settings))
+    batches = _tokenize(documents, encoder, encode_all, journal, survey.bytes)  # tokenize
+    shards = pack(batches, journal, seq_len, info, is_text=survey.kind == "text")  # pack
     with closing(batches):  # so that a failure stops the tokenizing workers at once
         return write_shards(shards, out, journal, seq_len)  # write
 
@@ -70,6 +71,13 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
         raise InputError("--max-tokens and --scheduler are for packed text, not for labelled rows. Leave them out.")
     if options.val_count and not read_options.label_field:
         raise InputError("--val-count is for labelled rows. Give --val-fraction instead, or --label-field.")
+    if options.bos != "auto" and read_options.label_field:
+        raise InputError(
+            "Labelled rows get the tokenizer's own special tokens, so --bos is not for them. Leave it out."
+        )
+    if read_options.text_pair_field and not read_options.label_field:
+        raise InputError("--text-pair-field is for labelled rows. Give --label-field too.")
+    customization = Customization.of(options)
     destination, workers = Destination(str(out)), options.workers or usable_cores()
     if options.overwrite:
         destination.refuse_foreign_files()
@@ -81,37 +89,43 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
         finished = None if options.overwrite else destination.earlier_conversion()
         earlier = None if options.overwrite else finished or destination.journal
         if earlier:  # before the survey, which can take long
-            destination.require_same(earlier.settings, settings)
-
-        selection = Selection(options.dedup, options.min_length, options.max_documents)
-        name, train_like = options.tokenizer or options.tokenizer_like or "", options.tokenizer is None
+            reuse.require_same_settings(destination, earlier, settings)
+        # The first release joined the halves of every pair, and only that gives its documents again.
+        pair_format = "plain" if finished and finished.format_version == 1 else options.pair_format
         preparer = Preparer(
             corpus,
-            selection,
+            Selection(options.dedup, options.min_length, options.max_documents),
             options.max_tokens,
             settings["val_fraction"],
-            name,
-            train_like,
+            options.tokenizer or options.tokenizer_like or "",
+            options.tokenizer is None,
             workers,
             options.val_count,
+            customization,
+            _rules(settings),
+            pair_format,
         )
-        survey = preparer.run_survey()
-        settings |= {"val_method": survey.holdout.method, "input_digest": survey.digest}
-        _warn_of_left_out(survey)
         if earlier:
-            destination.require_same(earlier.settings, settings)
-            if preparer.pretrained is not None:
-                before = earlier.tokenizer.fingerprint if isinstance(earlier, Manifest) else earlier.fingerprint
-                destination.require_same({"vocabulary": before}, {"vocabulary": fingerprint(preparer.pretrained)})
+            reuse.require_same_tokenizer(destination, earlier, preparer.pretrained, customization)
+        survey = preparer.run_survey()
+        _check_flags_apply(options, survey, preparer.checks.has_pairs)
+        settings |= {"val_method": survey.holdout.method, "input_digest": survey.digest}
+        report_survey(survey, preparer.checks)
+        if earlier:
+            reuse.require_same_settings(destination, earlier, settings)
         if finished:
             if destination.journal:  # an earlier run was killed just after it wrote the manifest
                 destination.drop_journal()
             log.info(f"{out} is up to date: the input and the settings are unchanged.")
+            reuse.warn_if_outdated(destination, finished, preparer.checks.tokenizer, options.bos)
             return finished
 
         destination.store.check_writable()
+        tokenizer = preparer.make_tokenizer(survey)
+        if survey.kind == "dialogue":
+            show_first_dialogue(survey, tokenizer, _rules(settings))
         try:
-            return _write(survey, preparer.make_tokenizer(survey), settings, destination, encode, Path(scratch))
+            return _write(survey, preparer.checks, tokenizer, settings, destination, encode, Path(scratch))
         except OSError as error:
             raise Failure(
                 f"Cannot write the shards for {out}: {error}. Fix that, and run the same command to resume."
@@ -135,12 +149,29 @@ def _settings(options: ConvertOptions, corpus: Corpus) -> dict[str, Any]:
         fraction = 0.0 if options.val_count or has_val else DEFAULT_VAL_FRACTION
     tokenizer = options.tokenizer or f"like:{options.tokenizer_like}"
     as_given = ["val_count", "max_documents", "max_tokens", "dedup", "min_length"]
+    as_given += ["bos", "keep_special_tokens", "pair_format"]
     settings = {"tokenizer": tokenizer, "seq_len": options.seq_len, "val_fraction": fraction}
+    settings |= {"too_long": options.too_long or "drop", "special_tokens": list(options.special_tokens or ())}
     return settings | {name: getattr(options, name) for name in as_given}
+
+
+def _rules(settings: dict[str, Any]) -> EncodingRules:
+    return EncodingRules(settings["keep_special_tokens"], settings["too_long"], settings["seq_len"])
+
+
+def _check_flags_apply(options: ConvertOptions, survey: Survey, has_pairs: bool) -> None:
+    if survey.kind != "dialogue" and (options.too_long or options.pair_format != "auto"):
+        flag = "--too-long" if options.too_long else "--pair-format"
+        raise InputError(f"{flag} is for pairs and chats, and the input holds none. Leave it out.")
+    if options.pair_format == "plain" and not has_pairs:
+        raise InputError("--pair-format plain is for pairs of texts, and the input holds only chats. Leave it out.")
+    if survey.token_file and options.bos == "always":
+        raise InputError(f"The ids of {survey.token_file} are taken as they are, so they get no BOS. Leave --bos out.")
 
 
 def _write(
     survey: Survey,
+    checks: TextChecks,
     tokenizer: FastTokenizer,
     settings: dict[str, Any],
     destination: Destination,
@@ -148,15 +179,15 @@ def _write(
     scratch: Path,
 ) -> Manifest:
     """Write the tokenizer, the shards and lastly the manifest. An interrupted conversion resumes from its journal."""
-    info = TokenizerInfo(settings["tokenizer"], fingerprint(tokenizer), vocab_size(tokenizer), tokenizer.eos_token_id)
-    out, saved = destination.store.patient(), scratch / "tokenizer"
+    info = describe_tokenizer(settings["tokenizer"], tokenizer, checks.first_id(tokenizer))
+    out, saved, mark = destination.store.patient(), scratch / "tokenizer", str(info.full_fingerprint)
     tokenizer.save_pretrained(saved)  # before anything is removed, as it may copy from an earlier OUT/tokenizer
 
-    if survey.kind != "labelled" and (journal := destination.resumable(settings, info.fingerprint)):
+    engine = partial(choose_engine, tokenizer, survey.bytes, keeps_special=settings["keep_special_tokens"])
+    if journal := reuse.resumable(destination, settings, info, survey.kind):
         log.info(f"Resuming an unfinished conversion. Shards already written: {len(journal.files()):,}")
     else:
-        engine = choose_engine(tokenizer, survey.bytes) if survey.kind == "text" else REFERENCE
-        journal = Journal(settings, info.fingerprint, engine)
+        journal = Journal(settings, mark, engine() if survey.kind == "text" else REFERENCE)
     while True:
         destination.begin(journal, saved)
         try:
@@ -164,10 +195,9 @@ def _write(
             break
         except Disagreement as cause:
             log.warning(f"Starting again without {journal.engine}: {cause}.")
-            journal = Journal(settings, info.fingerprint, choose_engine(tokenizer, survey.bytes, journal.engine))
+            journal = Journal(settings, mark, engine(journal.engine))
 
-    if survey.kind in _TOO_LONG and (long := sum(split.longer_than_a_row for split in splits.values())):
-        log.warning(f"{_TOO_LONG[survey.kind]}: {long:,}")
+    report_lengths(survey.kind, journal, splits)
     manifest = Manifest(
         seq_len=settings["seq_len"],
         dtype=token_dtype(info.vocab_size),
@@ -183,6 +213,9 @@ def _write(
         kind=survey.kind,
         engine=journal.engine,
         labels=survey.labels,
+        text_pairs=survey.has_text_pairs,
+        unwanted_dialogues=survey.left_out["unwanted"],
+        spelled_special_tokens=dict(checks.spelled),
     )
     destination.finish(manifest)
     return manifest
@@ -200,12 +233,3 @@ def _tokenize(
         for encoded in encode_all(encoder, batches):
             advance(encoded.bytes)
             yield encoded
-
-
-def _warn_of_left_out(survey: Survey) -> None:
-    if empty := survey.left_out["empty"]:
-        log.warning(f"Empty documents left out: {empty:,}")
-    if count := survey.left_out["bad"]:
-        listed = survey.bad_records
-        rest = [f"and {count - len(listed):,} more"] if count > len(listed) else []
-        log.warning("\n  ".join([f"Bad records left out: {count:,}", *listed, *rest]))

@@ -53,6 +53,7 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
     add = verb("cat", verbs.run_cat, "print the documents in a folder of shards, as JSONL").add_argument
     add("shards", metavar="SHARDS")
     add("--split", default="train", metavar="S", help="default: train")
+    add("--mask", action="store_true", help="for dialogues: every token, and the stretches that are scored")
 
     add = verb("init", verbs.run_init, "copy the shipped recipes into a folder, to edit").add_argument
     add("folder", nargs="?", default="recipes", metavar="DIR", help="default: recipes")
@@ -126,11 +127,17 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
     add("input", metavar="INPUT", help="CSV, JSONL, Parquet, or plain text with one text a line")
     add("--out", required=True, metavar="FILE", help="ending in .jsonl or .csv")
     add("--text-field", metavar="K", help="the column that holds the text; default: found by its name")
+    add("--text-pair-field", metavar="K", help="for a model of pairs, the column that holds the second text")
     add("--batch-size", type=_count, default=32, metavar="N", help="default: 32")
 
     add = _with_model(verb("export", verbs.run_export, "save a model as a Hugging Face class")).add_argument
     add("--out", required=True, metavar="DIR|URL")
     add("--adapter", action="store_true", help="save the LoRA adapter alone; by default it is merged")
+    add(
+        "--dtype",
+        choices=["bf16", "fp16", "fp32"],
+        help="of the weights; default: fp32",
+    )
     add("--overwrite", action="store_true", help="replace an earlier export")
     return parser, subparsers.choices
 

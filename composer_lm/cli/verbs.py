@@ -22,7 +22,7 @@ def run_inspect(args: Arguments) -> None:
 def run_cat(args: Arguments) -> None:
     from data_tools.output.inspection import cat
 
-    cat(args.shards, args.split)
+    cat(args.shards, args.split, getattr(args, "mask", False))
 
 
 def run_plan(args: Arguments) -> None:

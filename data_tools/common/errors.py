@@ -19,6 +19,17 @@ class InputError(Failure):
     exit_status = 2
 
 
+class Unusable(InputError):
+    """One record of the input cannot be used. Whoever knows its file and line adds them."""
+
+    def __init__(self, cause: str, fix: str = "Fix or remove it") -> None:
+        super().__init__(cause, fix)
+        self.cause, self.fix = cause, fix
+
+    def __str__(self) -> str:
+        return f"{self.cause[:1].upper()}{self.cause[1:]}. {self.fix}."
+
+
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """One sentence that offers the nearest choice, or lists them all if none is near."""
     choices = sorted(choices)

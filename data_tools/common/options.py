@@ -1,9 +1,9 @@
 """The converter's flags, apart from those for reading files, which are in `inputs/options.py`."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
 
-from data_tools.common.errors import InputError
+from data_tools.common.errors import InputError, did_you_mean
 from data_tools.common.flags import count, flag, flag_name
 
 DEFAULT_VAL_FRACTION = 0.05
@@ -31,6 +31,24 @@ class ConvertOptions:
     workers: int | None = flag("N", "threads that tokenize (default: one for each core)", type=int)
     scheduler: str | None = flag("ADDRESS", "tokenize on this Dask cluster instead, such as tcp://HOST:8786")
     overwrite: bool = flag(None, "replace an earlier conversion; other files in --out stay", False)
+    bos: str = flag(
+        None,
+        "begin each document with a BOS (auto: if the tokenizer does)",
+        "auto",
+        choices=("auto", "always", "never"),
+    )
+    chat_template: str | None = flag("FILE|chatml", "a Jinja chat template, in place of any that the tokenizer has")
+    special_tokens: Sequence[str] | None = flag("T", "add these to the tokenizer", nargs="+", action="extend")
+    keep_special_tokens: bool = flag(None, "a special token that a text spells out becomes that token", False)
+    pair_format: str = flag(
+        None,
+        "put pairs through the chat template (auto: instructions and questions)",
+        "auto",
+        choices=("auto", "chat", "plain"),
+    )
+    too_long: str | None = flag(
+        None, "for a dialogue that is longer than a row (default: drop)", choices=("drop", "truncate", "split")
+    )
 
     def __post_init__(self) -> None:
         if self.seq_len not in SEQ_LENS:
@@ -40,6 +58,12 @@ class ConvertOptions:
         for name, least in {"workers": 1, "max_documents": 1, "max_tokens": 1, "val_count": 1, "min_length": 0}.items():
             if getattr(self, name) is not None and getattr(self, name) < least:
                 raise self._out_of_range(name, f"{least} or more")
+        for field in fields(self):
+            value, choices = getattr(self, field.name), field.metadata.get("argument", {}).get("choices")
+            if choices and value not in (field.default, *choices):
+                raise InputError(f"{flag_name(field.name)} {value} is unknown. {did_you_mean(value, choices)}")
+        if isinstance(self.special_tokens, str) or any(len(token.strip()) < 2 for token in self.special_tokens or ()):
+            raise InputError("--special-tokens takes a list of tokens of two characters or more, such as '<|tool|>'.")
         if not self.inputs or isinstance(self.inputs, str):
             raise InputError("There is no list of inputs. Give at least one file or folder.")
         if (self.tokenizer is None) == (self.tokenizer_like is None):

@@ -1,8 +1,8 @@
 """The kinds of document that the readers produce. Each is called a record."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -31,11 +31,37 @@ class Chat(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Conversation:
+    """A chat that has more than roles and texts: tools, reasoning, or answers that are not to be learned."""
+
+    messages: tuple[dict[str, Any], ...]  # as a chat template takes them
+    scored: tuple[int, ...]  # the numbers of the assistant's messages that are learned
+    variables: dict[str, Any] = field(default_factory=dict)  # the template's other arguments, such as `tools`
+
+    @classmethod
+    def of(cls, chat: "Chat | Conversation") -> "Conversation":
+        if isinstance(chat, Conversation):
+            return chat
+        scored = tuple(number for number, message in enumerate(chat.messages) if message.role == "assistant")
+        return cls(tuple(message._asdict() for message in chat.messages), scored)
+
+    def simplified(self) -> "Chat | Conversation":
+        """A `Chat` if that says the same. Its hash decides its split, and must stay what it was in every release."""
+        chat = Chat(tuple(Message(message["role"], message["content"]) for message in self.messages))
+        is_text = all(isinstance(message.content, str) for message in chat.messages)
+        return chat if is_text and Conversation.of(chat) == self else self
+
+
+AnyDialogue = Pair | Chat | Conversation
+
+
+@dataclass(frozen=True)
 class Labelled:
     text: str
     label: str
     where: str = ""  # its file and row, for a message
     is_extra: bool = False  # from a training input after the first, so never held out
+    second_text: str | None = None  # of a pair, such as a premise's hypothesis
 
 
 @dataclass(frozen=True)
@@ -46,7 +72,7 @@ class TokenFile:
     chunks: Callable[[], Iterator[np.ndarray]]
 
 
-Record = str | LongText | Pair | Chat | Labelled | TokenFile
+Record = str | LongText | AnyDialogue | Labelled | TokenFile
 
 
 class Document(NamedTuple):
@@ -61,10 +87,22 @@ def texts(record: Record) -> Iterable[str]:
     if isinstance(record, LongText):
         return record.chunks()
     if isinstance(record, Labelled):
-        return [record.text]
+        return [record.text] if record.second_text is None else [record.text, record.second_text]
+    if isinstance(record, Conversation):
+        said = [value for message in record.messages for key, value in message.items() if key != "role"]
+        return list(strings_in([said, record.variables]))
     if isinstance(record, Chat):
         return [message.content for message in record.messages]
     return record if isinstance(record, Pair) else []
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """The strings in a JSON value, without its keys."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(inner)
 
 
 def slice_record(record: Record, start: int, stop: int) -> Record:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from data_tools.common.records import Chat, Labelled, Pair, Record, TokenFile, texts
+from data_tools.common.records import Chat, Conversation, Labelled, Pair, Record, TokenFile, texts
 
 SEED = 17
 
@@ -38,4 +38,10 @@ def _contents(record: Record) -> Iterable[tuple[int, bytes]]:
         return ((len(ids), ids.astype("<u4").tobytes()) for ids in record.chunks())
     if isinstance(record, Pair | Chat):
         return [(1, json.dumps(record).encode())]
+    if isinstance(record, Conversation):
+        return [
+            (1, json.dumps([record.messages, record.scored, record.variables], sort_keys=True, default=str).encode())
+        ]
+    if isinstance(record, Labelled) and record.second_text is not None:
+        return [(len(record.text) + len(record.second_text), json.dumps(texts(record)).encode())]
     return ((len(text), text.encode()) for text in texts(record))

@@ -1,4 +1,4 @@
-"""The filter stage: drops empty, short and duplicate documents, and stops at the budget."""
+"""The filter stage: drops empty, short and duplicate documents and unwanted answers, and stops at the budget."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import xxhash
 
 from data_tools.common.errors import InputError
-from data_tools.common.records import Chat, Pair, TokenFile, slice_record, texts
+from data_tools.common.records import AnyDialogue, Conversation, TokenFile, slice_record, texts
 from data_tools.filters.measures import Measured, measure
 from data_tools.inputs.corpus import Corpus
 
@@ -82,7 +82,9 @@ class FilteredCorpus:
             raise InputError(f"--dedup and --min-length are for text, and {record.name} holds ids. Leave them out.")
         if not document.size:
             return "empty"
-        if min_length > (sum(map(len, texts(record))) if isinstance(record, Pair | Chat) else document.size):
+        if isinstance(record, Conversation) and not record.scored:
+            return "unwanted"
+        if min_length > (sum(map(len, texts(record))) if isinstance(record, AnyDialogue) else document.size):
             return "short"
         if dedup:
             if document.digest in seen:

@@ -1,13 +1,14 @@
 """The split stage for labelled rows: finds the classes, and holds out a stratified sample."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from data_tools.common.errors import InputError, did_you_mean
 from data_tools.common.records import Document, Labelled
+from data_tools.filters.classes import check_classes
 from data_tools.filters.measures import Measured
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,13 @@ class StratifiedHoldout:
     extra_lots: list[float] = field(default_factory=list)
     held_lots: set[float] = field(default_factory=set)
     unknown: list[str] = field(default_factory=list)
+    sizes: Counter[str] = field(default_factory=Counter)  # the training rows of each label
 
     def count(self, document: Measured) -> None:
         record = document.record
         assert isinstance(record, Labelled)
         if document.split == "train":
+            self.sizes[record.label] += 1
             hashes = self.lots[record.label]  # which also registers the label
             (self.extra_lots if record.is_extra else hashes).append(document.lot)
         elif record.label in self.lots:
@@ -59,6 +62,7 @@ class StratifiedHoldout:
     def check(self) -> None:
         if len(self.lots) < 2:
             raise InputError(f"Every training row has the label '{self.labels[0]}'. Check --label-field.")
+        check_classes(self.sizes)
         self.held_lots |= self._chosen
         if self.extra_lots:
             log.info(f"Training rows from the inputs after the first: {len(self.extra_lots) - self.leaks:,}")

@@ -1,15 +1,21 @@
 """The first pass over the corpus. It finds every bad record and plans the split, before anything is written."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from data_tools.common.errors import InputError
 from data_tools.common.progress import byte_progress
-from data_tools.common.records import Chat, Document, Pair, TokenFile, texts
+from data_tools.common.records import AnyDialogue, Document, Labelled, Record, TokenFile, texts
 from data_tools.filters.holdout import Holdout
 from data_tools.filters.selection import FilteredCorpus, Selection
 from data_tools.filters.stratified import StratifiedHoldout
 from data_tools.inputs.corpus import LISTED_BAD_RECORDS, Corpus
+
+# For a split of which nothing is left, by the reason for which documents were left out.
+_FIXES = {
+    "short": "Lower --min-length.",
+    "unwanted": "Their answers are marked `label: false` or `weight: 0`. Give some that are to be learned.",
+}
 
 
 @dataclass
@@ -26,6 +32,7 @@ class Survey:
     budget_reached: bool = False
     labels: list[str] = field(default_factory=list)
     alphabet: set[str] = field(default_factory=set)
+    has_text_pairs: bool = False
 
     def documents(self) -> Iterator[Document]:
         """Read the corpus again, and yield each kept document with its final split."""
@@ -33,8 +40,14 @@ class Survey:
 
 
 def survey_corpus(
-    corpus: Corpus, selection: Selection, val_fraction: float, val_count: int | None, with_alphabet: bool
+    corpus: Corpus,
+    selection: Selection,
+    val_fraction: float,
+    val_count: int | None,
+    with_alphabet: bool,
+    observe: Callable[[Record], None] | None = None,
 ) -> Survey:
+    """`observe` is shown each document that is kept."""
     is_labelled = bool(corpus.options.label_field)
     holdout = (
         StratifiedHoldout(val_fraction, val_count, corpus.options.skip_bad) if is_labelled else Holdout(val_fraction)
@@ -46,11 +59,12 @@ def survey_corpus(
         for document in kept:
             survey.bytes += document.bytes
             splits.add(document.split)
-            kinds.add("dialogue" if isinstance(document.record, Pair | Chat) else "text")
+            kinds.add(_kind(document.record))
             if len(kinds) > 1:
-                raise InputError(
-                    "The input holds both plain text and pairs or chats, whose rows differ. Convert them separately."
-                )
+                both = "single texts and pairs of texts" if is_labelled else "plain text and pairs or chats"
+                raise InputError(f"The input holds both {both}, whose rows differ. Convert them separately.")
+            if observe:
+                observe(document.record)
             if isinstance(document.record, TokenFile):
                 survey.token_file = document.record.name
             if document.split == "train" or is_labelled:
@@ -61,10 +75,11 @@ def survey_corpus(
 
     for split in corpus.splits:
         if split not in splits:
-            fix = "Lower --min-length." if kept.left_out["short"] else "Give files that hold text."
+            fix = next((fix for reason, fix in _FIXES.items() if kept.left_out[reason]), "Give files that hold text.")
+            fix += f" The first bad one: {kept.bad_records[0]}." if kept.bad_records else ""
             raise InputError(f"There are no documents for the {split} split in {corpus.describe(split)}. {fix}")
     survey.holdout.check()
-    survey.kind = kinds.pop()
+    survey.has_text_pairs, survey.kind = "text pair" in kinds, kinds.pop()
     survey.digest, survey.budget_reached = kept.digest, kept.budget_reached
     survey.left_out, survey.bad_records = kept.left_out, kept.bad_records
     if isinstance(holdout, StratifiedHoldout):
@@ -73,3 +88,9 @@ def survey_corpus(
         survey.left_out["duplicate"] += holdout.leaks
         survey.bad_records += holdout.unknown[:LISTED_BAD_RECORDS]
     return survey
+
+
+def _kind(record: Record) -> str:
+    if isinstance(record, Labelled) and record.second_text is not None:
+        return "text pair"
+    return "dialogue" if isinstance(record, AnyDialogue) else "text"

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from data_tools.common.errors import InputError, import_extra
-from data_tools.inputs.fields import useful_columns
+from data_tools.inputs.fields import columns_to_load
 from data_tools.inputs.options import ReadOptions
 from data_tools.inputs.rows import Row
 from data_tools.inputs.source import BLOCK, Source
+from data_tools.inputs.values import Values, without_nulls
 
 _BATCH = 256  # rows, each of which may be a book
 
@@ -16,8 +17,9 @@ _BATCH = 256  # rows, each of which may be a book
 def parquet_rows(source: Source, options: ReadOptions) -> Iterator[Row]:
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {source.name}")
     with _checked(source), parquet.ParquetFile(source.seekable_path(), buffer_size=BLOCK, pre_buffer=False) as file:
-        columns = _columns(file.schema_arrow.names, options)
-        for number, row in enumerate(_rows(file.iter_batches(_BATCH, columns=columns, use_threads=False)), start=1):
+        names = file.schema_arrow.names
+        batches = file.iter_batches(_BATCH, columns=loaded_columns(names, source, options), use_threads=False)
+        for number, row in enumerate(table_rows(_values(batches), names, source), start=1):
             if source.on_read and number % _BATCH == 0:
                 source.on_read(source.size * _BATCH // file.metadata.num_rows)
             yield row
@@ -29,19 +31,25 @@ def arrow_rows(source: Source, options: ReadOptions) -> Iterator[Row]:
     with _checked(source), source.seekable_path().open("rb") if is_file else source.open() as file:
         reader = ipc.open_file(file) if is_file else ipc.open_stream(file)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        columns = _columns(reader.schema.names, options)
-        yield from _rows(batch.select(columns) for batch in batches)
+        columns = loaded_columns(reader.schema.names, source, options)
+        yield from table_rows(_values(batch.select(columns) for batch in batches), reader.schema.names, source)
 
 
-def _columns(names: list[str], options: ReadOptions) -> list[str]:
-    """The usable columns only, as the others can be large. If there are none, all, for the error message to list."""
-    return useful_columns(names, options) or names
+def loaded_columns(names: list[str], source: Source, options: ReadOptions) -> list[str]:
+    return names if source.loads_all_columns else columns_to_load(names, options)
 
 
-def _rows(batches: Iterable[Any]) -> Iterator[Row]:
+def table_rows(rows: Iterable[Values], names: list[str], source: Source) -> Iterator[Row]:
+    """The first row has all the `names`, with nulls for those that were not loaded, so that they can be reported."""
+    for number, values in enumerate(rows, start=1):
+        if not source.loads_all_columns:
+            values = {name: without_nulls(value) for name, value in values.items()}
+        yield f"row {number}", {**dict.fromkeys(names), **values} if number == 1 else values
+
+
+def _values(batches: Iterable[Any]) -> Iterator[Values]:
     slices = (batch.slice(start, _BATCH) for batch in batches for start in range(0, len(batch), _BATCH))
-    for number, values in enumerate((values for part in slices for values in part.to_pylist()), start=1):
-        yield f"row {number}", values
+    return (values for part in slices for values in part.to_pylist())
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from data_tools.common.errors import InputError
 from data_tools.common.records import Document, Labelled, Record
 from data_tools.inputs.columnar import arrow_rows, parquet_rows
 from data_tools.inputs.delimited import delimited_rows
-from data_tools.inputs.fields import records_of
+from data_tools.inputs.fields import RowReading, records_of
 from data_tools.inputs.finding import Finder
 from data_tools.inputs.hub import dataset_rows
 from data_tools.inputs.json_rows import json_rows
@@ -35,6 +35,10 @@ _ROW_READERS = {
 }
 
 
+def read_rows(source: Source, options: ReadOptions) -> Iterator[Row | BadRecord]:
+    return _ROW_READERS[source.format](source, options)
+
+
 @dataclass
 class Corpus:
     sources: dict[str, list[Source]]  # by split, train first
@@ -43,6 +47,7 @@ class Corpus:
     bad_records: list[str] = field(default_factory=list)  # from the latest pass, as is `bad_count`
     bad_count: int = 0
     extra: frozenset[str] = frozenset()  # the files of labelled training inputs after the first
+    reading: RowReading = field(default_factory=RowReading)
 
     @classmethod
     def find(
@@ -108,9 +113,9 @@ class Corpus:
             return text_records(source, self.options)
         if source.format == "tokens":
             return iter([token_file(source, self.options)])
-        rows = _ROW_READERS[source.format](source, self.options)
+        rows = read_rows(source, self.options)
         rows = map(self._renamed, rows) if source.identity in self.extra else rows
-        return records_of(rows, source.name, self.options)
+        return records_of(rows, source.name, self.options, self.reading)
 
     def _renamed(self, row: Row | BadRecord) -> Row | BadRecord:
         """Rename the `text` and `label` columns of generated rows to the names that the first input uses."""

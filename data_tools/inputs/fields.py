@@ -1,15 +1,16 @@
 """Turns rows into records, by finding the columns that hold the text, the pair or the chat."""
 
-import json
-import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from data_tools.common.errors import InputError, did_you_mean
-from data_tools.common.records import Chat, Labelled, Message, Pair, Record
+from data_tools.common.errors import InputError, Unusable, did_you_mean
+from data_tools.common.records import Labelled, Record
+from data_tools.inputs.dialogue_rows import COMPANIONS, ChatPairs, DialogueReader
+from data_tools.inputs.labels import TEXT_PAIRS, label_of
 from data_tools.inputs.options import ReadOptions
 from data_tools.inputs.rows import BadRecord, Row
+from data_tools.inputs.values import FieldUse, Values, normalized, text_of
 
 _TEXTS = ["text", "content", "body", "document", "article", "story", "sentence"]
 _PAIRS = [
@@ -20,20 +21,28 @@ _PAIRS = [
     ("question", "answer"),
     ("input", "output"),
 ]
-_CONTEXTS = ["input", "context"]  # what an instruction or a question is about, as in Alpaca and Dolly
+# These count only in a row that has none of the others.
+_RARER_PAIRS = [("question", "response"), ("query", "response")]
+_RARER_PAIRS += [(asks, "chosen") for asks in ("prompt", "instruction", "question")]
 _CHATS = ["messages", "conversations", "conversation"]
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 
-Values = Mapping[str, Any]
 RowToRecord = Callable[[Values], Record]
 
 
-class _Unusable(Exception):
-    """A row that gives no record. The arguments are the cause, and optionally the fix."""
+@dataclass(frozen=True)
+class RowReading:
+    """What a conversion adds to the flags, once it has its tokenizer."""
+
+    chat_pairs: ChatPairs = "none"
+    check: Callable[[Record, str], None] | None = None  # gets a record and its place, and may raise `Unusable`
+    use: FieldUse = field(default_factory=FieldUse)
 
 
-def records_of(rows: Iterable[Row | BadRecord], name: str, options: ReadOptions) -> Iterator[Record | BadRecord]:
+def records_of(
+    rows: Iterable[Row | BadRecord], name: str, options: ReadOptions, reading: RowReading | None = None
+) -> Iterator[Record | BadRecord]:
     """A record for each row of a file. The first usable row decides which columns are read."""
+    reading = reading or RowReading()
     read: RowToRecord | None = None
     unmatched = None
     for row in rows:
@@ -41,7 +50,8 @@ def records_of(rows: Iterable[Row | BadRecord], name: str, options: ReadOptions)
             yield row
             continue
         place, values = row
-        read = read or _choose_columns(values, options, f"{name}, {place}")
+        reading.use.see(values)
+        read = read or _choose_columns(values, options, reading, f"{name}, {place}")
         if read is None:
             cause, fix = no_such_columns(values, options)
             unmatched = unmatched or InputError(f"{name}, {place}: {cause}. {fix}.")
@@ -49,27 +59,38 @@ def records_of(rows: Iterable[Row | BadRecord], name: str, options: ReadOptions)
             continue
         try:
             record = read(values)
-            yield _labelled(record, options.label_field, values, f"{name}, {place}") if options.label_field else record
-        except _Unusable as error:
-            yield BadRecord(place, *error.args)
+            if options.label_field:
+                record = _labelled(record, options.label_field, values, f"{name}, {place}")
+            elif reading.check and not isinstance(record, str):
+                reading.check(record, f"{name}, {place}")
+        except Unusable as error:
+            yield BadRecord(place, error.cause, error.fix)
+        except RecursionError:
+            yield BadRecord(place, "it nests too deeply")
+        else:
+            yield record
     if unmatched and read is None:  # a wrong flag, which --skip-bad must not hide
         raise unmatched
 
 
-def normalized(name: str) -> str:
-    """A column's name in lower case with underscores, for comparing names."""
-    return "_".join(name.replace("\ufeff", "").casefold().replace("-", " ").split()).strip('"')
-
-
 def useful_columns(names: Iterable[str], options: ReadOptions) -> list[str]:
     """The columns that a record could be made from."""
-    known = _named(options) or [*_TEXTS, *_CHATS, *_CONTEXTS, *(name for pair in _PAIRS for name in pair)]
+    pairs = [*_PAIRS, *_RARER_PAIRS, *(TEXT_PAIRS if options.label_field else ())]
+    known = _named(options) or [*_TEXTS, *_CHATS, "context", *(name for pair in pairs for name in pair)]
     wanted = set(map(normalized, known))
     useful = [name for name in names if normalized(name) in wanted]
     if not options.label_field:
         return useful
     labels = [name for name in names if normalized(name) == normalized(options.label_field)]
     return list(dict.fromkeys([*useful, *labels] if useful else names if labels else []))
+
+
+def columns_to_load(names: list[str], options: ReadOptions) -> list[str]:
+    """Those that may be read, as the others can be large. If none is useful, all, for the error message to list."""
+    useful = useful_columns(names, options)
+    is_text = options.text_field or options.label_field or all(normalized(name) in _TEXTS for name in useful)
+    companions = () if is_text else (*COMPANIONS, "chosen")
+    return [name for name in names if not useful or name in useful or normalized(name) in companions]
 
 
 def no_such_columns(names: Iterable[str], options: ReadOptions) -> tuple[str, str]:
@@ -84,107 +105,89 @@ def no_such_columns(names: Iterable[str], options: ReadOptions) -> tuple[str, st
     )
 
 
+def text_columns(values: Values, options: ReadOptions, where: str, of_pairs: bool) -> list[str]:
+    """The column that holds a row's text, or the two that hold its pair of texts. Empty if it has no such thing."""
+    column = partial(_column, values, options, where)
+    if options.text_field:
+        names = [column(name) for name in _named(options)]
+        return [] if None in names else list(filter(None, names))
+    if of_pairs:
+        return next((list(filter(None, names)) for pair in TEXT_PAIRS if all(names := list(map(column, pair)))), [])
+    return list(filter(None, map(column, ["text"] if column("text") else _TEXTS)))
+
+
 def _named(options: ReadOptions) -> list[str]:
-    names = [options.text_field, options.prompt_field, options.response_field, options.messages_field]
-    return [name for name in names if name]
+    names = [options.text_field, options.text_pair_field, options.prompt_field, options.response_field]
+    return [name for name in (*names, options.messages_field) if name]
 
 
-def _choose_columns(values: Values, options: ReadOptions, where: str) -> RowToRecord | None:
-    def column(wanted: str) -> str | None:
-        if wanted in values and _named(options):
-            return wanted
-        found = [name for name in values if normalized(name) == normalized(wanted)]
-        if len(found) > 1:
-            raise InputError(f"{where}: {found[0]!r} and {found[1]!r} are alike. Name one, as with --text-field.")
-        return found[0] if found else None
+def _column(values: Values, options: ReadOptions, where: str, wanted: str) -> str | None:
+    if wanted in values and _named(options):
+        return wanted
+    found = [name for name in values if normalized(name) == normalized(wanted)]
+    if len(found) > 1:
+        raise InputError(f"{where}: {found[0]!r} and {found[1]!r} are alike. Name one, as with --text-field.")
+    return found[0] if found else None
 
+
+def _choose_columns(values: Values, options: ReadOptions, reading: RowReading, where: str) -> RowToRecord | None:
     if options.label_field:
-        if not (label := column(options.label_field)):
+        if not (label := _column(values, options, where, options.label_field)):
             return None
+        reading.use.read(label)
         values = {name: value for name, value in values.items() if name != label}
+    ways = _ways_to_read(values, options, DialogueReader(reading.use, reading.chat_pairs), where)
+    if len(ways) > 1:
+        raise InputError(f"{where}: there is more than one way to read the row. Choose {' or '.join(ways)}.")
+    for way in ways.values():
+        reading.use.read(*way.args)
+        return way
+    return None
+
+
+def _ways_to_read(values: Values, options: ReadOptions, dialogues: DialogueReader, where: str) -> dict[str, partial]:
+    """By the flags that would choose each. Its arguments are the columns that it reads."""
+    column = partial(_column, values, options, where)
     if named := _named(options):
         columns = [column(name) for name in named]
-        make: Callable[..., Record] = _text if options.text_field else _chat if options.messages_field else _pair
-        return None if None in columns else partial(make, *columns)
+        read: Callable[..., Record] = dialogues.chat if options.messages_field else dialogues.pair
+        if options.text_field:
+            read = _two_texts if options.text_pair_field else text_of
+        return {} if None in columns else {"": partial(read, *columns)}
+    if options.label_field and (both := text_columns(values, options, where, of_pairs=True)):
+        return {"": partial(_two_texts, both[0], both[1])}
 
-    found: dict[str, RowToRecord] = {}  # by the flags that would choose it
-    for name in filter(None, map(column, ["text"] if column("text") else _TEXTS)):
-        found[f"--text-field {name!r}"] = partial(_text, name)
-    for name in filter(None, map(column, _CHATS)):
-        found[f"--messages-field {name!r}"] = partial(_chat, name)
-    for asks, answers in _PAIRS:
-        prompt, response = column(asks), column(answers)
-        if prompt and response and not (asks == "input" and column("instruction")):
-            found[f"--prompt-field {prompt!r} --response-field {response!r}"] = partial(_pair, prompt, response)
-    if len(found) > 1:
-        raise InputError(f"{where}: there is more than one way to read the row. Choose {' or '.join(found)}.")
-    if found:
-        return next(iter(found.values()))
+    def pairs(candidates: list[tuple[str, str]]) -> dict[str, partial]:
+        found = [(column(asks), column(answers)) for asks, answers in candidates]
+        return {
+            f"--prompt-field {prompt!r} --response-field {response!r}": partial(dialogues.pair, prompt, response)
+            for prompt, response in found
+            if prompt and response and not (normalized(prompt) == "input" and column("instruction"))
+        }
+
+    def chats(names: list[str]) -> dict[str, partial]:
+        found = filter(None, map(column, names))
+        return {f"--messages-field {name!r}": partial(dialogues.chat, name) for name in found}
+
+    texts = {f"--text-field {name!r}": partial(text_of, name) for name in text_columns(values, options, where, False)}
+    if ways := texts | chats(_CHATS) | pairs(_PAIRS) or pairs(_RARER_PAIRS):
+        return ways
+    if isinstance(values.get(column("chosen") or ""), list):
+        return chats(["chosen"])
     strings = [name for name, value in values.items() if isinstance(value, str)]
     # Under --skip-bad, a guess from one odd row would have every other row skipped.
     is_plain = len(strings) == 1 and not options.skip_bad and not any(isinstance(v, list) for v in values.values())
-    return partial(_text, strings[0]) if is_plain else None
+    return {"": partial(text_of, strings[0])} if is_plain else {}
 
 
-def _value(name: str, values: Values) -> Any:
-    try:
-        return values[name]
-    except KeyError:
-        for other in values:
-            if normalized(other) == normalized(name):
-                return values[other]
-        raise _Unusable(f"it has no field '{name}'") from None
-
-
-def _text(name: str, values: Values) -> str:
-    text = _value(name, values)
-    if not isinstance(text, str):
-        raise _Unusable(f"'{name}' is {'null' if text is None else reprlib.repr(text)}, not a string")
-    if not text.isascii():
-        try:
-            text.encode("utf-16-le")  # the fastest codec that refuses surrogates
-        except UnicodeEncodeError as error:
-            raise _Unusable(f"'{name}' holds {text[error.start]!a}, which is half of a surrogate pair") from None
-    return text
+def _two_texts(first: str, second: str, values: Values) -> Labelled:
+    return Labelled(text_of(first, values), "", second_text=text_of(second, values))
 
 
 def _labelled(text: Record, name: str, values: Values, where: str) -> Labelled:
+    if isinstance(text, Labelled):
+        return Labelled(text.text, label_of(name, values), where, second_text=text.second_text)
     if not isinstance(text, str):
-        raise _Unusable("it is a pair or a chat, which takes no label", "Name its text with --text-field")
-    label = _value(name, values)
-    if isinstance(label, float) and label.is_integer():  # as a table with gaps stores whole numbers
-        label = int(label)
-    if label is None or label != label or not str(label).strip():
-        raise _Unusable(f"its label '{name}' is missing", "Label or remove it")
-    if not isinstance(label, str | int):
-        raise _Unusable(f"its label '{name}' is {reprlib.repr(label)}, not a name or a whole number")
-    return Labelled(text, " ".join(str(label).split()), where)
-
-
-def _pair(prompt: str, response: str, values: Values) -> Pair:
-    parts = [_text(prompt, values)]
-    if normalized(prompt) in ("instruction", "question"):
-        contexts = [name for name in values if normalized(name) in _CONTEXTS and name != response]
-        parts += [_text(name, values) for name in contexts if values[name]]
-    return Pair("\n\n".join(parts), _text(response, values))
-
-
-def _chat(name: str, values: Values) -> Chat:
-    turns = _value(name, values)
-    if isinstance(turns, str):  # as a CSV cell must hold it
-        try:
-            turns = json.loads(turns)
-        except (ValueError, RecursionError):
-            raise _Unusable(f"'{name}' is text, not a JSON list of messages") from None
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise _Unusable(f"'{name}' is not a list of messages", 'Write it as [{"role": "user", "content": "..."}, ...]')
-    messages = tuple(map(_message, turns))
-    if not any(message.role == "assistant" for message in messages):
-        raise _Unusable(f"'{name}' has no message from the assistant, so nothing to learn")
-    return Chat(messages)
-
-
-def _message(turn: Values) -> Message:
-    speaker, content = ("from", "value") if "from" in turn else ("role", "content")
-    role = _text(speaker, turn).strip().lower()
-    return Message(_ROLES.get(role, role), _text(content, turn))
+        fix = "Name its text with --text-field, and any second text with --text-pair-field"
+        raise Unusable("it is a pair or a chat, which takes no label", fix)
+    return Labelled(text, label_of(name, values), where)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from data_tools.common.errors import Failure, InputError, import_extra
-from data_tools.inputs.fields import useful_columns
+from data_tools.inputs.columnar import loaded_columns, table_rows
 from data_tools.inputs.options import ReadOptions
 from data_tools.inputs.rows import Row
 from data_tools.inputs.source import Source
@@ -26,10 +26,9 @@ def dataset_rows(source: Source, options: ReadOptions) -> Iterator[Row]:
     name, _, split = source.name.removeprefix(SCHEME).rpartition("#")
     try:
         dataset = datasets.load_dataset(name.removeprefix("datasets/"), options.hf_config, split=split, streaming=True)
-        if columns := useful_columns(dataset.column_names or [], options):
-            dataset = dataset.select_columns(columns)
-        for number, values in enumerate(dataset, start=1):
-            yield f"row {number}", values
+        if names := dataset.column_names or []:
+            dataset = dataset.select_columns(loaded_columns(names, source, options))
+        yield from table_rows(dataset, names, source)
     except (FileNotFoundError, ValueError) as error:
         raise InputError(f"Cannot load {source.name}: {error}. Check its name, --hf-config and --hf-split.") from None
     except Exception as error:  # the library passes on whatever its HTTP client and file readers raise

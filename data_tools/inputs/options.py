@@ -42,6 +42,7 @@ class ReadOptions:
     )
     skip_bad: bool = flag(None, "leave out bad records, and list them, instead of stopping", False)
     label_field: str | None = flag("K", "the column that holds each text's class, for a classifier", scope=_ROWS)
+    text_pair_field: str | None = flag("K", "with --text-field: the column of a second text to classify", scope=_ROWS)
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -56,6 +57,8 @@ class ReadOptions:
             raise InputError("--text-field, --prompt-field and --messages-field each say what a row is. Give one.")
         if self.label_field and (self.prompt_field or self.messages_field or self.label_field == self.text_field):
             raise InputError("--label-field labels one text. Name that with --text-field, in another column.")
+        if self.text_pair_field and self.text_field in (None, self.text_pair_field):
+            raise InputError("--text-pair-field names the second of two texts. Name the first with --text-field.")
         if self.split_on and self.separator:
             raise InputError("--split-on and --separator both say where a document ends. Give one of them.")
         if self.delimiter and (len(unescape(self.delimiter)) != 1 or unescape(self.delimiter) in '\r\n"'):

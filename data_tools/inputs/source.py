@@ -41,6 +41,7 @@ class Source:
     scratch: Path
     copy: Path | None = None  # where the content of a pipe is saved
     on_read: Callable[[int], object] | None = None
+    loads_all_columns: bool = False  # or else a table's reader leaves out those that no record is made from
 
     @property
     def identity(self) -> str:

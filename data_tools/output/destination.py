@@ -40,13 +40,13 @@ class Destination:
         if FILENAME not in self.own_files:
             unexplained = [name for name in self.own_files if not name.endswith(".tmp")]
             if unexplained and not self.journal:
-                raise self._refusal(f"part of a conversion ({unexplained[-1]})")
+                raise self.refusal(f"part of a conversion ({unexplained[-1]})")
             return None
         sizes = {self.store / name: size for name, size in self.own_files.items()}
         try:
             manifest = Manifest.read(self.store)
         except InputError:
-            raise self._refusal(f"a conversion whose {FILENAME} is damaged, or is from a later release") from None
+            raise self.refusal(f"a conversion whose {FILENAME} is damaged, or is from a later release") from None
         try:
             shards = [shard for split in manifest.splits for shard in list_shards(self.store, split, manifest)]
         except InputError:
@@ -54,16 +54,16 @@ class Destination:
             raise
         for shard in shards:
             if sizes.get(shard.file) != shard.size:
-                raise self._refusal(f"a conversion in which {shard.file} is missing or damaged")
+                raise self.refusal(f"a conversion in which {shard.file} is missing or damaged")
         if "tokenizer/tokenizer.json" not in self.own_files:
-            raise self._refusal("a conversion that has lost its tokenizer")
+            raise self.refusal("a conversion that has lost its tokenizer")
         return manifest
 
     def require_same(self, earlier: dict[str, Any], now: dict[str, Any]) -> None:
         if changes := [
             f"{name} was {earlier.get(name)}, is {now[name]}" for name in now if earlier.get(name) != now[name]
         ]:
-            raise self._refusal(f"a different conversion ({'; '.join(changes)})")
+            raise self.refusal(f"a different conversion ({'; '.join(changes)})")
 
     def resumable(self, settings: dict[str, Any], fingerprint: str) -> Journal | None:
         """The journal of this same conversion, if it was interrupted and its shards are all still here."""
@@ -101,7 +101,7 @@ class Destination:
     def drop_journal(self) -> None:
         (self.store.patient() / UNFINISHED).remove()
 
-    def _refusal(self, content: str) -> InputError:
+    def refusal(self, content: str) -> InputError:
         self.refuse_foreign_files()  # --overwrite would not help
         return InputError(
             f"{self.store} already holds {content}. Add --overwrite to replace it, or choose another --out."

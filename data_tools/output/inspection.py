@@ -3,7 +3,8 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, groupby, pairwise
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -13,7 +14,7 @@ from data_tools.common.progress import byte_progress
 from data_tools.common.storage import Store
 from data_tools.output.manifest import Manifest
 from data_tools.output.shards import HOW_TO_FIX, list_shards, read_rows, read_tokens
-from data_tools.tokenizing.dialogues import STARTS_DOCUMENT
+from data_tools.tokenizing.dialogues import SCORED, STARTS_DOCUMENT
 
 _VAL_METHODS = {
     "hash": "the documents, by their hash",
@@ -25,10 +26,14 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def describe(location: str, manifest: Manifest) -> str:
-    tokenizer, content = manifest.tokenizer, "labelled texts" if manifest.labels else manifest.kind
+    tokenizer, content = manifest.tokenizer, manifest.kind
+    if manifest.labels:
+        content = "labelled pairs of texts" if manifest.text_pairs else "labelled texts"
+    mark = tokenizer.full_fingerprint or tokenizer.fingerprint
     lines = [
         f"shards      {location}",
-        f"tokenizer   {tokenizer.name}: {tokenizer.vocab_size:,} tokens, fingerprint {tokenizer.fingerprint}",
+        f"tokenizer   {tokenizer.name}: {tokenizer.vocab_size:,} tokens, fingerprint {mark}",
+        f"bos         {'none' if tokenizer.bos_id is None else f'id {tokenizer.bos_id}'}",
         f"rows        {manifest.seq_len} tokens of {manifest.dtype}, holding {content}",
         f"engine      {manifest.engine}",
     ]
@@ -38,12 +43,19 @@ def describe(location: str, manifest: Manifest) -> str:
     if labels := manifest.labels:
         lines.append(f"labels      {len(labels):,}: {', '.join(labels[:5])}{', ...' * (len(labels) > 5)}")
         lines.append(f"truncated   {sum(split.longer_than_a_row for split in manifest.splits.values()):,} texts")
+    if truncated := sum(split.truncated for split in manifest.splits.values()):
+        lines.append(f"truncated   {truncated:,} dialogues")
+    if spelled := sum(manifest.spelled_special_tokens.values()):
+        treatment = "kept special" if manifest.settings.get("keep_special_tokens") else "tokenized as ordinary text"
+        lines.append(f"spelled out {spelled:,} special tokens, {treatment}")
     left_out = {
         "files": manifest.skipped_files,
         "bad records": manifest.bad_records,
         "empty documents": manifest.empty_documents,
         "short documents": manifest.short_documents,
         "duplicates": manifest.duplicate_documents,
+        "dialogues with no answer to learn": manifest.unwanted_dialogues,
+        "dialogues longer than a row": sum(split.dropped for split in manifest.splits.values()),
     }
     if any(left_out.values()):
         lines.append("left out    " + ", ".join(f"{name}: {count:,}" for name, count in left_out.items() if count))
@@ -78,9 +90,9 @@ def inspect_shards(location: str, verify: bool) -> None:
     print(f"\nShards verified by size and hash: {len(shards):,}")
 
 
-def cat(location: str, split: str) -> None:
+def cat(location: str, split: str, mask: bool = False) -> None:
     """Print the documents of a split in order, one {"text": ...} a line."""
-    for document in read_documents(location, split):
+    for document in (read_masks if mask else read_documents)(location, split):
         print(json_line(document))
 
 
@@ -91,19 +103,43 @@ def json_line(value: object) -> str:
 
 def read_documents(location: str, split: str) -> Iterator[dict[str, str]]:
     """Decode each document of a split to its `text`, and its `label` if it has one."""
+    store, manifest = _open(location, split)
+    decoder = _decoder(store)
+    if manifest.kind == "labelled":
+        for row in chain.from_iterable(read_rows(store, split, manifest)):
+            text = decoder.decode(row["tokens"][: row["length"]].tolist(), skip_special_tokens=not manifest.text_pairs)
+            yield {"text": text, "label": manifest.labels[row["label"]]}
+        return
+    bos_id, eos_id = manifest.tokenizer.bos_id, manifest.tokenizer.eos_id
+    for ids, _ in _documents(read_tokens(store, split, manifest), eos_id):
+        first, last = int(ids[0] == bos_id), len(ids) - (ids[-1] == eos_id)
+        yield {"text": decoder.decode(ids[first:last], skip_special_tokens=False)}
+
+
+def read_masks(location: str, split: str) -> Iterator[dict[str, Any]]:
+    """Each dialogue's `text` with every token, and its `targets`: the stretches of it that are scored."""
+    store, manifest = _open(location, split)
+    if manifest.kind != "dialogue":
+        raise InputError(f"--mask is for pairs and chats, and {location} holds others. Leave it out.")
+    decoder = _decoder(store)
+    for ids, flags in _documents(read_tokens(store, split, manifest), manifest.tokenizer.eos_id):
+        parts = stretches(decoder, ids, flags)
+        text = decoder.decode(ids, skip_special_tokens=False)
+        yield {"text": text, "targets": [part for part, is_scored in parts if is_scored]}
+
+
+def stretches(decoder: Tokenizer, ids: list[int], flags: list[int]) -> list[tuple[str, bool]]:
+    """The text of each run of tokens that are all scored or all not, and which it is."""
+    runs = groupby(zip(ids, flags, strict=True), lambda token: bool(token[1] & SCORED))
+    return [(decoder.decode([i for i, _ in run], skip_special_tokens=False), is_scored) for is_scored, run in runs]
+
+
+def _open(location: str, split: str) -> tuple[Store, Manifest]:
     store = Store(location)
     manifest = Manifest.read(store)
     if split not in manifest.splits:
         raise InputError(f"{location} has no split '{split}'. {did_you_mean(split, manifest.splits)}")
-    decoder = _decoder(store)
-    if manifest.kind == "labelled":
-        for row in chain.from_iterable(read_rows(store, split, manifest)):
-            text = decoder.decode(row["tokens"][: row["length"]].tolist())
-            yield {"text": text, "label": manifest.labels[row["label"]]}
-        return
-    eos_id = manifest.tokenizer.eos_id
-    for ids in _documents(read_tokens(store, split, manifest), eos_id):
-        yield {"text": decoder.decode(ids[:-1] if ids[-1] == eos_id else ids, skip_special_tokens=False)}
+    return store, manifest
 
 
 def _decoder(store: Store) -> Tokenizer:
@@ -117,19 +153,18 @@ def _decoder(store: Store) -> Tokenizer:
         raise InputError(f"{file} is damaged ({error}). {HOW_TO_FIX}") from None
 
 
-def _documents(shards: Iterable[dict[str, np.ndarray]], eos_id: int) -> Iterator[list[int]]:
-    """The ids of each document, which may span several shards."""
-    unfinished: list[int] = []
+def _documents(shards: Iterable[dict[str, np.ndarray]], eos_id: int) -> Iterator[tuple[list[int], list[int]]]:
+    """The ids and any flags of each document, which may span several shards."""
+    ids: list[int] = []
+    flags: list[int] = []
     for shard in shards:
-        ids, start = shard["tokens"], 0
-        if "flags" in shard:
-            ends = np.flatnonzero(shard["flags"] & STARTS_DOCUMENT)
-        else:
-            ends = np.flatnonzero(ids == eos_id) + 1
-        for end in ends:
-            if document := unfinished + ids[start:end].tolist():
-                yield document
-            unfinished, start = [], end
-        unfinished += ids[start:].tolist()
-    if unfinished:
-        yield unfinished
+        tokens, marks = shard["tokens"], shard.get("flags", np.empty(0))
+        ends = np.flatnonzero(marks & STARTS_DOCUMENT) if len(marks) else np.flatnonzero(tokens == eos_id) + 1
+        for start, end in pairwise([0, *ends, None]):
+            ids += tokens[start:end].tolist()
+            flags += marks[start:end].tolist()
+            if ids and end is not None:
+                yield ids, flags
+                ids, flags = [], []
+    if ids:
+        yield ids, flags

@@ -22,6 +22,9 @@ class Tally:
     longest: int = 0
     longer_than_a_row: int = 0
     lengths: dict[str, int] = field(default_factory=dict)  # a histogram of document lengths, to 3 significant digits
+    dropped: int = 0
+    truncated: int = 0
+    label_counts: list[int] = field(default_factory=list)
 
     def plus(self, ends: np.ndarray, tokens: int, padding: int, size: int, seq_len: int) -> "Tally":
         new = np.diff(ends + self.tokens, prepend=self.last_end)
@@ -29,7 +32,8 @@ class Tally:
         for length, count in zip(*np.unique(new, return_counts=True), strict=True):
             rounded = str(length)[:3].ljust(len(str(length)), "0")
             lengths[rounded] = lengths.get(rounded, 0) + int(count)
-        return Tally(
+        return replace(
+            self,
             batches=self.batches + 1,
             position=self.position + tokens + padding,
             tokens=self.tokens + tokens,
@@ -52,6 +56,9 @@ class Tally:
             rows=-(-self.position // seq_len),
             document_tokens=quantiles | {"max": self.longest},
             longer_than_a_row=self.longer_than_a_row,
+            dropped=self.dropped,
+            truncated=self.truncated,
+            label_counts=self.label_counts,
         )
 
 

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from data_tools.common.records import Document, Labelled
+from data_tools.common.records import Document, Labelled, texts
 from data_tools.output import shards
 from data_tools.output.journal import Tally
 from data_tools.output.packing import PackedShard
@@ -25,6 +26,18 @@ def encode_texts(tokenizer: Any, texts: Sequence[str], seq_len: int) -> tuple[li
     return [ids or [tokenizer.eos_token_id] for ids in cut], [len(ids) or 1 for ids in whole]
 
 
+def encode_pairs(
+    tokenizer: Any, pairs: Sequence[Sequence[str]], seq_len: int
+) -> tuple[list[list[int]], list[int], list[int]]:
+    """As `encode_texts`, where the longer text of a pair is truncated first. Then the length of each first segment."""
+    firsts, seconds = map(list, zip(*pairs, strict=True))
+    whole = tokenizer(firsts, seconds, verbose=False)["input_ids"]
+    cut = tokenizer(firsts, seconds, truncation=True, max_length=seq_len, return_token_type_ids=True)
+    first_lengths = [[*types, 1].index(1) or not types for types in cut["token_type_ids"]]
+    ids = [ids or [tokenizer.eos_token_id] for ids in cut["input_ids"]]
+    return ids, [len(ids) or 1 for ids in whole], list(map(int, first_lengths))
+
+
 def pack_labelled(
     documents: Iterable[Document], labels: list[str], tokenizer: Any, seq_len: int
 ) -> Iterator[PackedShard]:
@@ -35,15 +48,22 @@ def pack_labelled(
 
     def shard(split: str) -> PackedShard:
         records = waiting.pop(split)
-        encoded, sizes = encode_texts(tokenizer, [record.text for record in records], seq_len)
+        given, segments = [list(texts(record)) for record in records], {}
+        if records[0].second_text is None:
+            encoded, sizes = encode_texts(tokenizer, [text for (text,) in given], seq_len)
+        else:
+            encoded, sizes, first_lengths = encode_pairs(tokenizer, given, seq_len)
+            segments = {"first_length": np.array(first_lengths, np.int32)}
         tokens = np.full((len(records), seq_len), tokenizer.eos_token_id, dtype)
         for row, ids in zip(tokens, encoded, strict=True):
             row[: len(ids)] = ids
         length = np.array(list(map(len, encoded)), np.int32)
         label = np.array([numbers[record.label] for record in records], np.int32)
-        text_bytes = sum(len(record.text.encode()) for record in records)
-        tallies[split] = tallies[split].plus(np.cumsum(sizes), sum(sizes), 0, text_bytes, seq_len)
-        return PackedShard(split, {"tokens": tokens, "length": length, "label": label}, tallies[split])
+        text_bytes = sum(len(text.encode()) for row in given for text in row)
+        tally = tallies[split].plus(np.cumsum(sizes), sum(sizes), 0, text_bytes, seq_len)
+        counts = np.bincount(label, minlength=len(labels)) + (tally.label_counts or 0)
+        tallies[split] = replace(tally, label_counts=counts.tolist())
+        return PackedShard(split, {"tokens": tokens, "length": length, "label": label} | segments, tallies[split])
 
     for split, record in documents:
         assert isinstance(record, Labelled)

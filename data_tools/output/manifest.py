@@ -6,8 +6,9 @@ from typing import Any
 
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
+from data_tools.tokenizing.tokenizer import FastTokenizer, fingerprint, full_fingerprint, vocab_size
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILENAME = "manifest.json"
 UNFINISHED = "unfinished.json"  # the journal of a conversion that is under way, or was stopped
 
@@ -20,22 +21,33 @@ class Split:
     rows: int
     document_tokens: dict[str, int] = field(default_factory=dict)  # min, median, p95 and max
     longer_than_a_row: int = 0  # documents
+    dropped: int = 0  # dialogues, as too long. They count nowhere else
+    truncated: int = 0  # dialogues
+    label_counts: list[int] = field(default_factory=list)  # the rows of each label
 
 
 @dataclass(frozen=True)
 class TokenizerInfo:
     name: str  # as the user gave it
-    fingerprint: str
+    fingerprint: str  # of the vocabulary
     vocab_size: int
     eos_id: int
+    bos_id: int | None = None  # if documents begin with one
+    full_fingerprint: str | None = None  # of the rules and the chat template too. Format 1 has none
+
+
+def describe_tokenizer(name: str, tokenizer: FastTokenizer, bos_id: int | None) -> TokenizerInfo:
+    sizes = vocab_size(tokenizer), tokenizer.eos_token_id
+    return TokenizerInfo(name, fingerprint(tokenizer), *sizes, bos_id, full_fingerprint(tokenizer))
 
 
 @dataclass(frozen=True)
 class Manifest:
     """Each row has `tokens`, an ndarray of `seq_len` ids, and `length`, the count of those that are not padding.
 
-    Rows of the kind "dialogue" also have `flags`, with the bits of `data_tools.tokenizing.dialogues` for each id.
-    Those of the kind "labelled" hold one text, and its `label`: an index into `labels`.
+    Rows of the kind "dialogue" also have `flags`, with the bits of `data_tools.tokenizing.dialogues` for each id, and
+    so has text in which an EOS need not end a document. Those of the kind "labelled" hold one text, and its `label`:
+    an index into `labels`. If they hold `text_pairs`, `first_length` counts the tokens of the first segment.
     """
 
     seq_len: int
@@ -53,6 +65,9 @@ class Manifest:
     kind: str = "text"
     engine: str = "tokenizers"  # the library that made the ids
     labels: list[str] = field(default_factory=list)
+    text_pairs: bool = False
+    unwanted_dialogues: int = 0  # with no answer to learn
+    spelled_special_tokens: dict[str, int] = field(default_factory=dict)  # how often the texts hold each
 
     def write(self, shards: Store) -> None:
         (shards / FILENAME).write(json.dumps(asdict(self), indent=2).encode() + b"\n")

@@ -1,6 +1,7 @@
 """The pack stage: cuts token ids into rows of one length, a shard at a time."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,20 +24,23 @@ class PackedShard(NamedTuple):
     tally: Tally  # of the batches that lie wholly in this shard and those before it
 
 
-def pack(batches: Iterable[Encoded], journal: Journal, seq_len: int, info: TokenizerInfo) -> Iterator[PackedShard]:
+def pack(
+    batches: Iterable[Encoded], journal: Journal, seq_len: int, info: TokenizerInfo, is_text: bool = False
+) -> Iterator[PackedShard]:
     """Fill shards that continue the journal's. The batches start with the first that its shards do not hold in full."""
     dtype = token_dtype(info.vocab_size)
     tallies, written = dict(journal.tallies), {split: journal.rows(split) * seq_len for split in journal.shards}
     packers: dict[str, Packer] = {}
-    for split, ids, flags, ends, size in batches:
+    for split, ids, flags, ends, size, dropped, truncated in batches:
         if split not in packers:
             row_bytes = seq_len * (np.dtype(dtype).itemsize + (flags is not None)) + 8  # with its length and offset
             capacity = max(1, (shards.SHARD_BYTES - _HEADER_BYTES) // row_bytes)
             packers[split] = Packer(seq_len, capacity, dtype, info.eos_id, with_flags=flags is not None)
         before, tokens = tallies.get(split, Tally()), len(ids)
-        if flags is not None:
+        if flags is not None and tokens and not is_text:
             ids, flags = align_dialogues(ids, flags, ends, before.position, seq_len, info.eos_id)
-        tallies[split] = before.plus(ends, tokens, len(ids) - tokens, size, seq_len)
+        after = before.plus(ends, tokens, len(ids) - tokens, size, seq_len)
+        tallies[split] = replace(after, dropped=before.dropped + dropped, truncated=before.truncated + truncated)
         skip = max(0, written.get(split, 0) - before.position)  # what an earlier run wrote of this batch
         for rows in packers[split].add(ids[skip:], None if flags is None else flags[skip:]):
             yield PackedShard(split, rows, before)

@@ -66,8 +66,7 @@ def read_rows(location: Store, split: str, manifest: Manifest) -> Iterator[np.nd
 
 
 def read_tokens(location: Store, split: str, manifest: Manifest) -> Iterator[dict[str, np.ndarray]]:
-    """The `tokens` of each shard in turn, and the `flags` of dialogues, without padding."""
-    columns = ("tokens", "flags") if manifest.kind == "dialogue" else ("tokens",)
+    """The `tokens` of each shard in turn, and any `flags`, without padding."""
     for rows in read_rows(location, split, manifest):
         is_real = np.arange(manifest.seq_len) < rows["length"][:, None]
-        yield {name: rows[name][is_real] for name in columns}
+        yield {name: rows[name][is_real] for name in ("tokens", "flags") if name in (rows.dtype.names or ())}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_tools.common.errors import InputError
-from data_tools.common.records import Chat, Document, Pair, Record, TokenFile, texts
+from data_tools.common.records import AnyDialogue, Document, Record, TokenFile, texts
 from data_tools.tokenizing.engines import Engine
 
 # Hugging Face needs over 100 bytes of memory for each one of text, so a long document is fed to it in pieces.
@@ -20,12 +20,12 @@ _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 
 
 class Piece(NamedTuple):
-    content: str | np.ndarray | Pair | Chat
+    content: str | np.ndarray | AnyDialogue
     ends_document: bool
 
     @property
     def length(self) -> int:
-        return sum(map(len, texts(self.content))) if isinstance(self.content, Pair | Chat) else len(self.content)
+        return sum(map(len, texts(self.content))) if isinstance(self.content, AnyDialogue) else len(self.content)
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Batch:
     split: str
     number: int  # within its split
     pieces: list[Piece]
+    continues: bool = False  # whether its first piece is of a document that an earlier batch began
 
 
 class Batcher:
@@ -44,19 +45,20 @@ class Batcher:
         unfinished: dict[str, list[Piece]] = defaultdict(list)
         lengths: Counter[str] = Counter()
         numbers: Counter[str] = Counter()
+        continues: dict[str, bool] = defaultdict(bool)
         for split, record in documents:
             for piece in self._pieces(record):
                 unfinished[split].append(piece)
                 lengths[split] += piece.length
                 if lengths[split] >= PIECE_CHARACTERS:
-                    yield Batch(split, numbers[split], unfinished.pop(split))
-                    lengths[split] = 0
+                    yield Batch(split, numbers[split], unfinished.pop(split), continues[split])
+                    lengths[split], continues[split] = 0, not piece.ends_document
                     numbers[split] += 1
         for split, pieces in unfinished.items():
-            yield Batch(split, numbers[split], pieces)
+            yield Batch(split, numbers[split], pieces, continues[split])
 
     def _pieces(self, record: Record) -> Iterable[Piece]:
-        if isinstance(record, Pair | Chat):
+        if isinstance(record, AnyDialogue):
             return [Piece(record, ends_document=True)]
         if isinstance(record, TokenFile):
             return self._pieces_of_ids(record)

@@ -2,10 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from dataclasses import replace
 
 from data_tools.common.errors import InputError
-from data_tools.common.records import Chat, Document, Pair
-from data_tools.tokenizing.batches import Batch, Piece
+from data_tools.common.records import AnyDialogue, Document
+from data_tools.tokenizing.batches import Piece
 from data_tools.tokenizing.encoding import Encoder
 
 
@@ -13,7 +14,7 @@ def size_within(max_tokens: int, documents: Iterable[Document], encoder: Encoder
     """How much of the documents, in the units of `Measured.size`, fits in the budget. None if they all do."""
 
     def tokens(pieces: list[Piece]) -> int:
-        return len(encoder.encode(Batch("train", 0, pieces)).ids) if pieces else 0
+        return len(encoder.encode(replace(batch, pieces=pieces)).ids) if pieces else 0
 
     size, left = 0, max_tokens
     for batch in encoder.batches(documents):
@@ -31,15 +32,15 @@ def size_within(max_tokens: int, documents: Iterable[Document], encoder: Encoder
 
 
 def _size(pieces: list[Piece]) -> int:
-    return sum(1 if isinstance(piece.content, Pair | Chat) else piece.length for piece in pieces)
+    return sum(1 if isinstance(piece.content, AnyDialogue) else piece.length for piece in pieces)
 
 
 def _first(size: int, pieces: list[Piece]) -> list[Piece]:
     kept = []
     for piece in pieces:
         if size > 0:
-            is_whole = isinstance(piece.content, Pair | Chat)
-            kept.append(piece if is_whole else piece._replace(content=piece.content[:size]))  # type: ignore[arg-type]
+            content = piece.content
+            kept.append(piece if isinstance(content, AnyDialogue) else piece._replace(content=content[:size]))
         size -= _size([piece])
     return kept
 

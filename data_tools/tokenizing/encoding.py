@@ -2,30 +2,41 @@
 
 import threading
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from data_tools.common.records import Chat, Document, Pair
+from data_tools.common.records import AnyDialogue, Document
 from data_tools.tokenizing import engines
-from data_tools.tokenizing.batches import Batch, Batcher, Piece
-from data_tools.tokenizing.dialogues import DialogueEncoder
+from data_tools.tokenizing.batches import Batch, Batcher
+from data_tools.tokenizing.dialogues import SCORED, STARTS_DOCUMENT, DialogueEncoder, fit_to_row
+from data_tools.tokenizing.special_tokens import bos_id
 from data_tools.tokenizing.tokenizer import FastTokenizer, token_byte_lengths, token_dtype, vocab_size
 
 SAMPLE_CHARACTERS = 512  # of each batch, on which a fast engine is checked
 ENGINE_LIFE = 64_000_000  # characters, after which a new engine takes over: a fast one caches every word that it meets
 
 
+@dataclass(frozen=True)
+class EncodingRules:
+    keeps_special: bool = False  # whether a special token that a text spells out becomes that token
+    too_long: str = "split"  # what becomes of a dialogue of more than `seq_len` tokens
+    seq_len: int = 0
+
+
 class Encoded(NamedTuple):
-    """A batch as ids, with EOS after each document."""
+    """A batch as ids."""
 
     split: str
     ids: np.ndarray
-    flags: np.ndarray | None  # for dialogues
+    flags: np.ndarray | None  # for dialogues, and for text in which an EOS need not end a document
     ends: np.ndarray  # where in `ids` documents end
     bytes: int  # of the text
+    dropped: int = 0  # dialogues that are too long
+    truncated: int = 0
 
 
 class _EnginePerThread(threading.local):
@@ -34,55 +45,78 @@ class _EnginePerThread(threading.local):
 
 
 class Encoder:
-    def __init__(self, tokenizer: FastTokenizer, engine: str = engines.REFERENCE) -> None:
+    def __init__(
+        self, tokenizer: FastTokenizer, engine: str = engines.REFERENCE, rules: EncodingRules | None = None
+    ) -> None:
+        self.rules = rules or EncodingRules()
         self._tokenizer = tokenizer
         self._engine = engine
-        self._description = tokenizer.backend_tokenizer.to_str()
+        self._description = engines.description_of(tokenizer, self.rules.keeps_special)
         self._reference = engines.hugging_face(self._description)
         self._local = _EnginePerThread()
         self._vocab_size = vocab_size(tokenizer)
         self._dtype = token_dtype(self._vocab_size)
         self._eos = np.array([tokenizer.eos_token_id], np.uint32)
+        self._bos = np.array([] if (bos := bos_id(tokenizer)) is None else [bos], np.uint32)
+        self._marks_starts = self.rules.keeps_special or bos == tokenizer.eos_token_id
         model = tokenizer.backend_tokenizer.model
         self._eos_as_characters = [token.id for character in tokenizer.eos_token for token in model.tokenize(character)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self._tokenizer, self._engine)
+        return Encoder, (self._tokenizer, self._engine, self.rules)
 
     def batches(self, documents: Iterable[Document]) -> Iterator[Batch]:
         return Batcher(self._reference, self._vocab_size).batches(documents)
 
     def encode(self, batch: Batch) -> Encoded:
         """Tokenize a batch. Raises `Disagreement` if the fast engine differs from Hugging Face on a sample of it."""
-        dialogues = [piece.content for piece in batch.pieces if isinstance(piece.content, Pair | Chat)]
-        if not dialogues:
-            return self._encode_text(batch.split, batch.pieces)
-        ids, flags, sizes = zip(*map(self._dialogues.encode, dialogues), strict=True)
-        ends = np.cumsum(list(map(len, ids)))
-        return Encoded(batch.split, np.concatenate(ids).astype(self._dtype), np.concatenate(flags), ends, sum(sizes))
+        records = [piece.content for piece in batch.pieces if isinstance(piece.content, AnyDialogue)]
+        return self._encode_dialogues(batch.split, records) if records else self._encode_text(batch)
 
-    def _encode_text(self, split: str, pieces: list[Piece]) -> Encoded:
-        texts = [piece.content for piece in pieces if isinstance(piece.content, str)]
+    def _encode_dialogues(self, split: str, records: list[AnyDialogue]) -> Encoded:
+        whole = list(map(self._dialogues.encode, records))
+        fitted = [fit_to_row(dialogue, self.rules.seq_len, self.rules.too_long) for dialogue in whole]
+        kept = list(filter(None, fitted))
+        return Encoded(
+            split,
+            ids=np.concatenate([self._eos[:0], *(dialogue.ids for dialogue in kept)]).astype(self._dtype),
+            flags=np.concatenate([np.empty(0, np.uint8), *(dialogue.flags for dialogue in kept)]),
+            ends=np.cumsum([len(dialogue.ids) for dialogue in kept], dtype=int),
+            bytes=sum(dialogue.bytes for dialogue in kept),
+            dropped=len(whole) - len(kept),
+            truncated=sum(
+                after is not None and after is not before for before, after in zip(whole, fitted, strict=True)
+            ),
+        )
+
+    def _encode_text(self, batch: Batch) -> Encoded:
+        """A text gets any BOS and an EOS, unless it spells them out itself. Ids from a token file stay as they are."""
+        texts = [piece.content for piece in batch.pieces if isinstance(piece.content, str)]
         ids_of_texts = iter(self._ids(texts) if texts else [])
         size = sum(len(text.encode()) for text in texts)
-        parts, file_ends = [], []
-        for content, ends_document in pieces:
+        parts: list[np.ndarray] = []
+        ends: list[int] = []
+        length, begins = 0, not batch.continues
+        for content, ends_document in batch.pieces:
             if isinstance(content, np.ndarray):
-                parts.append(content)
+                new = [content]
                 size += int(self._byte_lengths[content].sum())
-                if ends_document:  # with or without an EOS
-                    file_ends.append(sum(map(len, parts)))
+                ends += (length + np.flatnonzero(content == self._eos[0]) + 1).tolist()
             else:
-                parts.append(self._without_eos(next(ids_of_texts)))
-                if ends_document:
-                    parts.append(self._eos)
-        ids = np.concatenate(parts)
-        ends = np.union1d(np.flatnonzero(ids == self._eos[0]) + 1, np.array(file_ends, int))
-        return Encoded(split, ids.astype(self._dtype), None, ends, size)
+                ids = self._without_eos(next(ids_of_texts))
+                new = [self._bos, ids] if begins and len(self._bos) and self._bos[0] not in ids[:1] else [ids]
+                new += [self._eos] if ends_document and not (len(ids) and ids[-1] == self._eos[0]) else []
+            parts += new
+            length, begins = length + sum(map(len, new)), ends_document
+            if ends_document:
+                ends.append(length)
+        boundaries = np.unique(np.array(ends, int))
+        flags = _text_flags(length, boundaries, batch.continues) if self._marks_starts else None
+        return Encoded(batch.split, np.concatenate(parts).astype(self._dtype), flags, boundaries, size)
 
     def _without_eos(self, ids: np.ndarray) -> np.ndarray:
         """Replace any EOS with its characters' ids. A Unigram model, such as T5's, matches EOS in ordinary text."""
-        if self._eos[0] not in ids:
+        if self.rules.keeps_special or self._eos[0] not in ids:
             return ids
         return np.concatenate([self._eos_as_characters if i == self._eos[0] else [i] for i in ids]).astype(np.uint32)
 
@@ -99,11 +133,18 @@ class Encoder:
 
     @cached_property
     def _dialogues(self) -> DialogueEncoder:
-        return DialogueEncoder(self._tokenizer)
+        return DialogueEncoder(self._tokenizer, self.rules.keeps_special)
 
     @cached_property
     def _byte_lengths(self) -> np.ndarray:
         return token_byte_lengths(self._tokenizer)
+
+
+def _text_flags(length: int, ends: np.ndarray, continues: bool) -> np.ndarray:
+    flags = np.full(length, SCORED, np.uint8)
+    flags[ends[ends < length]] |= STARTS_DOCUMENT
+    flags[: 0 if continues else 1] |= STARTS_DOCUMENT
+    return flags
 
 
 def _sample(texts: list[str]) -> str:

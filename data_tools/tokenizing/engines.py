@@ -63,11 +63,22 @@ def _gigatoken(description: str) -> Engine:
 FAST_ENGINES: dict[str, Callable[[str], Engine]] = {"gigatoken": _gigatoken}
 
 
-def choose_engine(tokenizer: FastTokenizer, corpus_bytes: int, after: str | None = None) -> str:
+def description_of(tokenizer: FastTokenizer, keeps_special: bool = False) -> str:
+    """The tokenizer.json for an engine. In a text, engines match only the added tokens that are not special."""
+    description = tokenizer.backend_tokenizer.to_str()
+    if not keeps_special:
+        return description
+    fields = json.loads(description)
+    return json.dumps(fields | {"added_tokens": [token | {"special": False} for token in fields["added_tokens"]]})
+
+
+def choose_engine(
+    tokenizer: FastTokenizer, corpus_bytes: int, after: str | None = None, keeps_special: bool = False
+) -> str:
     """The first fast engine that agrees with Hugging Face on `PROBES`. `after` skips past one that has failed."""
     if corpus_bytes < FAST_ENGINE_MIN_BYTES:
         return REFERENCE
-    description = tokenizer.backend_tokenizer.to_str()
+    description = description_of(tokenizer, keeps_special)
     reference = hugging_face(description)
     probes = PROBES + [f"a {token}b{token} " for token in tokenizer.get_added_vocab()]
     names = list(FAST_ENGINES)

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -30,12 +30,12 @@ def load_tokenizer(name_or_folder: str, revision: str | None = None) -> FastToke
     return _load(str(folder) if folder.is_dir() else name_or_folder, name_or_folder, revision)
 
 
-def stored_tokenizer(folder: Store) -> FastTokenizer:
-    """The tokenizer saved in a folder on disk or at a URL."""
-    names = folder.files()
+def stored_tokenizer(folder: Store, only: Collection[str] = ()) -> FastTokenizer:
+    """The tokenizer saved in a folder on disk or at a URL. With `only`, its other files are not looked at."""
+    names = only or folder.files()
     if not names:
         raise InputError(f"There is no tokenizer at {folder}. Check the path, or convert the corpus again.")
-    if not folder.is_remote:
+    if not (folder.is_remote or only):
         return _load(str(folder.path), shown_as=str(folder))
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
@@ -71,8 +71,24 @@ def _load(location: str, shown_as: str, revision: str | None = None) -> FastToke
 
 
 def fingerprint(tokenizer: FastTokenizer) -> str:
-    """A hash of the vocabulary: which token has which id."""
-    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+    """A hash of the vocabulary: which token has which id. A model can read any shards that agree with it in this."""
+    return _hash(sorted(tokenizer.get_vocab().items()))
+
+
+def full_fingerprint(tokenizer: FastTokenizer) -> str:
+    """A hash of all that decides the ids of a text or a chat: the vocabulary, the rules, and the chat template."""
+    return _hash([fingerprint(tokenizer), rules_fingerprint(tokenizer), tokenizer.chat_template, tokenizer.eos_token])
+
+
+def rules_fingerprint(tokenizer: FastTokenizer) -> str:
+    """A hash of how text is cut into tokens: the normaliser, the splitting into words, and the merges."""
+    description = json.loads(tokenizer.backend_tokenizer.to_str())
+    model = {key: value for key, value in description["model"].items() if not isinstance(value, dict)}
+    return _hash([description["normalizer"], description["pre_tokenizer"], model])
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def vocab_size(tokenizer: FastTokenizer) -> int:

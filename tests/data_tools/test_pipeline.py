@@ -187,7 +187,7 @@ def test_token_files_are_taken_as_they_are(tmp_path, out):
 
 def test_a_dialogue_that_does_not_fit_starts_a_row(tmp_path, out, notes):
     pairs = [("a", "b"), ("c" * 30, "d" * 28), ("e" * 100, "f" * 10)]
-    manifest = run(write_pairs(tmp_path / "a.jsonl", pairs), out, seq_len=100, val_fraction=0)
+    manifest = run(write_pairs(tmp_path / "a.jsonl", pairs), out, seq_len=100, val_fraction=0, too_long="split")
     dataset = LocalDataset(str(out / "train"))
     rows = [dataset[i] for i in range(len(dataset))]
     assert (manifest.kind, manifest.splits["train"].longer_than_a_row) == ("dialogue", 1)

@@ -15,10 +15,10 @@ def identities(folder, pattern):
 
 
 def assert_same_shards(folder, released):
-    """The shards and their indexes have the same bytes. The manifest may have gained keys."""
+    """The shards and their indexes have the same bytes. The manifest may have gained keys, and a version."""
     today = read_shards(folder)
     assert today["hashes"] == released["hashes"]
-    assert_as_released(today["manifest"], released["manifest"])
+    assert_as_released(today["manifest"] | {"format_version": 1}, released["manifest"])
 
 
 @pytest.mark.parametrize("name", CONVERSIONS)

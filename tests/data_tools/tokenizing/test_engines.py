@@ -50,7 +50,7 @@ def test_engines_that_cannot_be_imported_are_passed_over(corpus, out, monkeypatc
 def test_a_journal_that_names_a_dropped_engine_starts_again(corpus, tmp_path, out, notes):
     manifest = run(corpus, tmp_path / "whole")
     settings = dict(takewhile(lambda item: item[0] != "text_field", manifest.settings.items()))
-    Journal(settings, manifest.tokenizer.fingerprint, "dropped").write(Store(str(out)))
+    Journal(settings, manifest.tokenizer.full_fingerprint, "dropped").write(Store(str(out)))
     run(corpus, out)
     assert "Starting again without dropped" in notes.text
     assert contents(out) == contents(tmp_path / "whole")

@@ -1,0 +1,116 @@
+"""Turns a row that holds a pair or a chat into a record, with the columns that go with it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from data_tools.common.errors import Unusable
+from data_tools.common.records import Conversation, Pair, Record
+from data_tools.inputs.messages import Turn, is_false, read_messages, read_tools
+from data_tools.inputs.values import FieldUse, Values, as_json, as_text, normalized, text_of, value_of
+
+# Which pairs of texts are read as a user's turn and the answer to it. The others are one text that continues another.
+ChatPairs = Literal["none", "questions", "all"]
+
+QUESTIONS = ("instruction", "question", "query")
+_CONTEXTS = ("input", "context")  # what a question is about, as in Alpaca and Dolly
+_SYSTEMS = ("system", "system_prompt")
+_VERDICTS = ("label", "kto_tag")
+COMPANIONS = (*_CONTEXTS, *_SYSTEMS, *_VERDICTS, "tools", "functions", "history", "documents", "chat_template_kwargs")
+
+Turns = list[tuple[Turn, bool]]  # each message, and whether it is to be learned
+
+
+@dataclass(frozen=True)
+class DialogueReader:
+    use: FieldUse
+    chat_pairs: ChatPairs
+
+    def chat(self, name: str, values: Values) -> Record:
+        turns = read_messages(name, value_of(name, values))
+        if not (turns and turns[-1][0]["role"] == "assistant") and (chosen := self.use.optional(values, "chosen")):
+            turns = _answered(turns, "chosen", chosen)
+        if not any(message["role"] == "assistant" for message, _ in turns):
+            raise Unusable(f"'{name}' has no message from the assistant, so nothing to learn")
+        return self._conversation(turns, values)
+
+    def pair(self, prompt: str, response: str, values: Values) -> Record:
+        """Either half may be text, or messages as in TRL's datasets."""
+        asked, answer = (_parsed(value_of(name, values)) for name in (prompt, response))
+        if isinstance(asked, list | dict):
+            return self._conversation(_answered(read_messages(prompt, asked), response, answer), values)
+        text, is_question = as_text(prompt, asked), normalized(prompt) in QUESTIONS
+        if is_question:
+            contexts = [name for name in values if normalized(name) in _CONTEXTS and name != response]
+            self.use.read(*contexts)
+            text = "\n\n".join([text, *(text_of(name, values) for name in contexts if values[name])])
+        is_chat = self.chat_pairs == "all" or (self.chat_pairs == "questions" and is_question)
+        if is_chat or isinstance(answer, list | dict):
+            turns = self._history(values) + _answered([(_said("user", text), False)], response, answer)
+            return self._conversation(turns, values)
+        pair = Pair(text, as_text(response, answer))
+        return Conversation((_said("user", text), _said("assistant", answer)), ()) if self._is_bad(values) else pair
+
+    def _conversation(self, turns: Turns, values: Values) -> Record:
+        system = self.use.optional(values, *_SYSTEMS)
+        if system and turns[0][0]["role"] != "system":
+            turns = [(_said("system", as_text("system", system)), False), *turns]
+        elif system and turns[0][0]["content"] != system:
+            raise Unusable("it has both a `system` field and another system message", "Remove one of them")
+        wanted = () if self._is_bad(values) else tuple(n for n, (_, is_wanted) in enumerate(turns) if is_wanted)
+        return Conversation(tuple(message for message, _ in turns), wanted, self._variables(values)).simplified()
+
+    def _is_bad(self, values: Values) -> bool:
+        """Whether the row is marked as an answer to avoid. Any other kind of label is not read."""
+        verdicts = {name: values[name] for name in values if normalized(name) in _VERDICTS}
+        self.use.read(*(name for name, verdict in verdicts.items() if str(verdict).lower() in ("true", "false")))
+        return any(map(is_false, verdicts.values()))
+
+    def _history(self, values: Values) -> Turns:
+        """LLaMA-Factory's earlier exchanges, whose answers are learned too."""
+        exchanges = as_json("history", self.use.optional(values, "history") or [], "list of pairs")
+        if not isinstance(exchanges, list) or not all(isinstance(each, list) and len(each) == 2 for each in exchanges):
+            raise Unusable("'history' is not a list of pairs", 'Write it as [["question", "answer"], ...]')
+        return [
+            (_said(role, as_text("history", text)), role == "assistant")
+            for exchange in exchanges
+            for role, text in zip(("user", "assistant"), exchange, strict=True)
+        ]
+
+    def _variables(self, values: Values) -> dict[str, Any]:
+        """What the template gets beside the messages."""
+        variables = as_json("chat_template_kwargs", self.use.optional(values, "chat_template_kwargs") or {}, "mapping")
+        if not isinstance(variables, dict):
+            raise Unusable("'chat_template_kwargs' is not a mapping", 'Write it as {"enable_thinking": false}')
+        tools, functions = (self.use.optional(values, name) for name in ("tools", "functions"))
+        are_bare = not tools or any(normalized(name) in ("conversations", *QUESTIONS) for name in values)
+        documents = as_json("documents", self.use.optional(values, "documents"), "list of documents")
+        given = {"tools": read_tools(tools or functions, are_bare), "documents": documents}
+        return variables | {name: value for name, value in given.items() if value}
+
+
+def _said(role: str, text: str) -> Turn:
+    return {"role": role, "content": text}
+
+
+def _parsed(half: Any) -> Any:
+    """A half of a pair, with its messages as a list even if a CSV cell holds them as JSON."""
+    if isinstance(half, str) and half.startswith(('[{"role"', '[{"content"', '[{"from"')):
+        try:
+            return as_json("", half, "")
+        except Unusable:
+            return half
+    return half
+
+
+def _answered(prompt: Turns, name: str, answer: Any) -> Turns:
+    """The prompt's messages, of which none is learned, and then the answer's. An answer may repeat its prompt."""
+    if isinstance(answer := _parsed(answer), list | dict):
+        turns = read_messages(name, answer)
+    else:
+        turns = [(_said("assistant", as_text(name, answer)), True)]
+    if not any(message["role"] == "assistant" for message, _ in turns):
+        raise Unusable(f"'{name}' has no message from the assistant, so nothing to learn")
+    if turns[0][0]["role"] in ("system", "user") and prompt and prompt[-1][0] in (message for message, _ in turns):
+        asked = 1 + max(n for n, (message, _) in enumerate(turns) if message == prompt[-1][0])
+        prompt, turns = turns[:asked], turns[asked:]
+    return [*((message, False) for message, _ in prompt), *turns]
