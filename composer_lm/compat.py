@@ -175,6 +175,31 @@ def fsdp_collectives_through(issue: Callable[..., Any]) -> AbstractContextManage
     return patch.object(_fsdp_collectives, "dist", Distributed())
 
 
+def fsdp_reduces_unused_parameters(model: torch.nn.Module, on_use: Callable[[torch.nn.Parameter], object]) -> None:
+    """FSDP2 reduces only the parameters that have a gradient on this rank, so ranks that use different experts abort,
+    or mix up their gradients. Give the others zeros, and call `on_use` with each sharded parameter that has a real one.
+    """
+
+    def filling(group: Any, post_backward: Callable[..., None], *unused: Any) -> None:
+        if group.reduce_grads and group._training_state.name != "POST_BACKWARD":
+            for each in (each for each in group.fsdp_params if hasattr(each, "_unsharded_param")):
+                whole = each._unsharded_param
+                if whole.grad is not None or getattr(each, "unsharded_accumulated_grad", None) is not None:
+                    on_use(each.sharded_param)
+                elif whole.requires_grad:
+                    dtype = getattr(whole, "grad_dtype", None) or whole.dtype  # later versions let the two differ
+                    whole.grad = torch.zeros(whole.shape, dtype=dtype, device=whole.device)
+        post_backward(*unused)
+
+    for module in (module for module in model.modules() if isinstance(module, FSDPModule)):
+        for group in _parameter_groups(module._get_fsdp_state()):
+            group.post_backward = partial(filling, group, group.post_backward)
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
+
+
 def abandon_pass(model: torch.nn.Module) -> None:
     """DDP and FSDP cannot start a pass after one that an error broke off. This puts them back to the step's start."""
     if isinstance(model, DistributedDataParallel):
@@ -188,7 +213,7 @@ def abandon_pass(model: torch.nn.Module) -> None:
             setattr(streams, buffers, None)
         if hasattr(streams, "reduce_scatter_states"):  # later versions keep several
             streams.reduce_scatter_states.clear()
-        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+        for group in _parameter_groups(state):
             group._training_state, group._post_forward_indices = idle, []
             group._all_gather_result = group._partial_reduce_output = group._all_reduce_state = None
             for parameter in group.fsdp_params:
@@ -262,12 +287,12 @@ def no_init_weights() -> AbstractContextManager[Any]:
 
 def attention_of(model: Any) -> str:
     """transformers has no public way to ask which attention a model has settled on."""
-    return model.config._attn_implementation
+    return model.config.get_text_config()._attn_implementation
 
 
 def set_attention(model: Any, name: str) -> None:
     """transformers' public setter came after version 4.53, and it warns about any model that it has not inspected."""
-    model.config._attn_implementation = model.config.get_text_config()._attn_implementation = name
+    model.config.get_text_config()._attn_implementation = name
 
 
 def skip_slow_cpu_probe() -> None:

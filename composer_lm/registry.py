@@ -48,7 +48,7 @@ models |= {
     "mpt": "composer_lm.models.mpt.config:MPTConfig",
 }
 
-tasks = Registry("task", {}, reserved=["network", "tokenizer", "teacher", "settings"])
+tasks = Registry("task", {}, reserved=["network", "tokenizer", "teacher", "settings", "label_counts"])
 tasks |= {
     "causal_lm": "composer_lm.tasks.causal_lm:CausalLM",
     "classification": "composer_lm.tasks.classification:Classifier",

@@ -11,6 +11,7 @@ from composer_lm.compat import precision_context
 from composer_lm.distributed.wrappers import unwrapped
 from composer_lm.models.generation import encode_prompt, sample
 from composer_lm.recipe.durations import Period
+from data_tools.tokenizing.templates import stop_ids
 
 
 class Samples(Callback):
@@ -42,6 +43,7 @@ class Samples(Callback):
     def fit_start(self, state: State, logger: Logger) -> None:
         self.model = unwrapped(state.model)
         self.prompt_ids = [encode_prompt(self.model.tokenizer, prompt) for prompt in self.prompts]
+        self.stops = stop_ids(self.model.tokenizer)
 
     def batch_end(self, state: State, logger: Logger) -> None:
         is_due = self.interval and state.timestamp.batch.value % self.interval == 0
@@ -55,5 +57,5 @@ class Samples(Callback):
         # Under FSDP the ranks must make equally many passes, so none stops at its EOS.
         tokens = list(sample(self.model.network, prompt, max_new_tokens=self.max_new_tokens, seed=seed, **self.options))
         tokenizer = self.model.tokenizer
-        kept = takewhile(lambda token: token != tokenizer.eos_token_id, tokens)
+        kept = takewhile(lambda token: token not in self.stops, tokens)
         return tokenizer.decode([*prompt, *kept])[len(tokenizer.decode(prompt)) :]

@@ -11,7 +11,7 @@ import xxhash
 
 from data_tools.common.errors import InputError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FILENAME = "record.json"
 SHARED = "shared"  # the folder, beside a run's checkpoints, of the files that several of them have in common
 HISTORY = ("metrics.jsonl", "tables.jsonl")  # they grow with the run, and a resume resets them to the checkpoint's
@@ -34,6 +34,7 @@ class Record:
     format_version: int = FORMAT_VERSION
     shared: dict[str, dict[str, Any]] = field(default_factory=dict)  # likewise, for its files in the shared folder
     order: dict[str, Any] | None = None  # of the data; None if the run has the first release's
+    muon_has_stacks: bool = False  # of matrices. The first release left those to AdamW
 
     @property
     def name(self) -> str:
@@ -41,7 +42,7 @@ class Record:
 
     def encode(self) -> bytes:
         fields = asdict(self)
-        for name, since in (("shared", 2), ("order", 3)):
+        for name, since in (("shared", 2), ("order", 3), ("muon_has_stacks", 4)):
             if self.format_version < since:
                 del fields[name]
         return json.dumps(fields, indent=2).encode()

@@ -113,6 +113,7 @@ def run_predict(args: Arguments) -> None:
     from composer_lm.workflows.predict import predict
 
     options = {"text_field": args.text_field, "batch_size": args.batch_size, **_loading(args)}
+    options["text_pair_field"] = getattr(args, "text_pair_field", None)
     rows = predict(args.model, args.input, args.out, **options)
     print(f"Wrote {rows:,} rows to {args.out}")
 
@@ -120,7 +121,8 @@ def run_predict(args: Arguments) -> None:
 def run_export(args: Arguments) -> None:
     from composer_lm.workflows.export import export
 
-    kind = export(args.model, args.out, overwrite=args.overwrite, adapter=args.adapter, **_loading(args))
+    options = {"overwrite": args.overwrite, "adapter": args.adapter, "dtype": getattr(args, "dtype", None) or "fp32"}
+    kind = export(args.model, args.out, **options, **_loading(args))
     print(f"Exported a {kind} to {args.out}")
 
 

@@ -14,6 +14,7 @@ from composer_lm.data.shards import Shards
 from composer_lm.models.network import IGNORE
 from data_tools.common.errors import Failure, InputError
 from data_tools.tokenizing.dialogues import SCORED, STARTS_DOCUMENT
+from data_tools.tokenizing.special_tokens import bos_id
 
 Batch = dict[str, Tensor]
 
@@ -27,6 +28,7 @@ class Sequences(Dataset):
         self.seq_len = seq_len
         self.pieces = shards.mixture.first.pieces(seq_len)
         self.manifest = shards.mixture.first.manifest
+        self._starts_at_bos = self.manifest.settings.get("starts_at_bos", False)
 
     def __len__(self) -> int:
         return self.shards.epoch_size * self.pieces
@@ -69,14 +71,16 @@ class Sequences(Dataset):
         return {"stream": torch.from_numpy(mixture.spans.of(numbers.clip(0) // self.pieces))} if mixture.names else {}
 
     def _count_documents(self, row: dict[str, Any], part: slice) -> int:
-        if "flags" in row:
-            return np.count_nonzero(row["flags"][part] & STARTS_DOCUMENT)
+        if "flags" in row or self._starts_at_bos:
+            return np.count_nonzero(self._starts(row)[part])
         return np.count_nonzero(row["tokens"][part] == self.manifest.tokenizer.eos_id)
 
     def _starts(self, row: dict[str, Any]) -> np.ndarray:
         """A chat may hold an EOS, so its rows say where documents start. In text, they start after each EOS."""
         if "flags" in row:
             return row["flags"] & STARTS_DOCUMENT > 0
+        if self._starts_at_bos:
+            return row["tokens"] == self.manifest.tokenizer.bos_id
         return np.roll(row["tokens"] == self.manifest.tokenizer.eos_id, 1)
 
     def _checked(self, tokens: np.ndarray) -> dict[str, Any]:
@@ -103,8 +107,9 @@ def count_tokens(batch: Batch) -> dict[str, float]:
 
 
 def document_batches(texts: Iterable[str], tokenizer: Any, seq_len: int, rows: int) -> Iterator[Batch]:
-    """A document follows a BOS, or else an EOS, and ends with an EOS. Cutting a long one into rows loses no target."""
-    pieces = (piece for text in texts for piece in _pieces(text, tokenizer, seq_len))
+    """A document follows the BOS that the tokenizer adds, or else an EOS. Cutting one into rows loses no target."""
+    first = tokenizer.eos_token_id if (bos := bos_id(tokenizer)) is None else bos
+    pieces = (piece for text in texts for piece in _pieces(text, tokenizer, first, seq_len))
     while some := sorted(islice(pieces, 64 * rows), key=lambda piece: len(piece[0])):
         for first in range(0, len(some), rows):
             ids, sizes = zip(*some[first : first + rows], strict=True)
@@ -114,10 +119,9 @@ def document_batches(texts: Iterable[str], tokenizer: Any, seq_len: int, rows: i
             yield {"input_ids": inputs, "targets": targets, "bytes": text_bytes, "documents": documents}
 
 
-def _pieces(text: str, tokenizer: Any, seq_len: int) -> Iterator[tuple[list[int], tuple[int, int]]]:
+def _pieces(text: str, tokenizer: Any, first: int, seq_len: int) -> Iterator[tuple[list[int], tuple[int, int]]]:
     """Each row's ids. The first row counts for the document and its bytes."""
-    eos, bos = tokenizer.eos_token_id, tokenizer.bos_token_id
     body = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-    ids = [eos if bos is None else bos, *body, eos]
+    ids = [first, *body, tokenizer.eos_token_id]
     for start in range(0, len(ids) - 1, seq_len):
         yield ids[start : start + seq_len + 1], (0, 0) if start else (len(text.encode()), 1)

@@ -1,6 +1,6 @@
 """Labelled shards as batches: for a classifier, or for a causal model that learns to write a text for a label."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from composer_lm.data.order import FILLER
 from composer_lm.data.shards import Shards
 from composer_lm.models.generation import encode_prompt
 from composer_lm.models.network import IGNORE
+from data_tools.common.errors import InputError
 
 
 def label_prompt(label: str) -> str:
@@ -23,18 +24,24 @@ def padded(rows: list[list[int]]) -> Batch:
     return {"input_ids": pad_sequence(list(map(torch.tensor, rows)), batch_first=True), "lengths": lengths}
 
 
+class _Example(NamedTuple):
+    ids: list[int]
+    label: int | None  # None for a filler
+    first_length: int  # the tokens of the first text, in a pair
+
+
 class _Labelled(Sequences):
-    def _examples(self, numbers: np.ndarray) -> tuple[list[tuple[list[int], int | None]], Batch]:
-        """Ids and label, shortest first, so that a microbatch holds rows of like length. And the rows' streams."""
+    def _examples(self, numbers: np.ndarray) -> tuple[list[_Example], Batch]:
+        """Shortest first, so that a microbatch holds rows of like length. And the rows' streams."""
         examples = list(map(self._example, numbers))
-        order = sorted(range(len(numbers)), key=lambda n: (numbers[n] != FILLER, len(examples[n][0])))
+        order = sorted(range(len(numbers)), key=lambda n: (numbers[n] != FILLER, len(examples[n].ids)))
         return [examples[n] for n in order], self._streams(numbers[order])
 
-    def _example(self, number: int) -> tuple[list[int], int | None]:
+    def _example(self, number: int) -> _Example:
         if number == FILLER:
-            return [0], None
+            return _Example([0], None, 1)
         row = self.shards.get_item(int(number))
-        return row["tokens"][: row["length"]].tolist(), int(row["label"])
+        return _Example(row["tokens"][: row["length"]].tolist(), int(row["label"]), int(row.get("first_length", 0)))
 
 
 class TextsWithLabels(_Labelled):
@@ -44,9 +51,10 @@ class TextsWithLabels(_Labelled):
 
     def _batch(self, numbers: np.ndarray) -> Batch:
         examples, streams = self._examples(numbers)
-        texts, labels = zip(*examples, strict=True)
+        texts, labels, first_lengths = zip(*examples, strict=True)
         targets = torch.tensor([IGNORE if label is None else self.classes[label] for label in labels])
-        return padded(list(texts)) | {"targets": targets, "real": targets != IGNORE} | streams
+        segments = {"first_lengths": torch.tensor(first_lengths)} if self.manifest.text_pairs else {}
+        return padded(list(texts)) | {"targets": targets, "real": targets != IGNORE} | segments | streams
 
 
 class LabelsToTexts(_Labelled):
@@ -54,13 +62,18 @@ class LabelsToTexts(_Labelled):
 
     def __init__(self, shards: Shards, seq_len: int, tokenizer: Any) -> None:
         super().__init__(shards, seq_len)
-        self.prompts = [encode_prompt(tokenizer, label_prompt(label)) for label in self.manifest.labels]
+        if self.manifest.text_pairs:
+            raise InputError(
+                "A causal model learns to write one text for a label, and these shards hold pairs. Use others."
+            )
+        has_bos = self.manifest.tokenizer.bos_id is not None
+        self.prompts = [encode_prompt(tokenizer, label_prompt(label), has_bos) for label in self.manifest.labels]
         self.added = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
 
     def _batch(self, numbers: np.ndarray) -> Batch:
         inputs, targets, real = [], [], []
         examples, streams = self._examples(numbers)
-        for text, label in examples:
+        for text, label, _ in examples:
             prompt = [0] if label is None else self.prompts[label]
             plain = (token for token in text if token not in self.added)
             answer = [IGNORE] if label is None else [*plain, self.manifest.tokenizer.eos_id]

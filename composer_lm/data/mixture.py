@@ -1,5 +1,6 @@
 """The data of one loader: one set of shards, or several mixed by weight. No torch here."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,14 +41,19 @@ class Mixture:
     @classmethod
     def find(cls, dataset: Dataset, tokenizer: Callable[[], Any] | None) -> "Mixture":
         streams, local, split = dataset.streams.values(), dataset.local, dataset.split
+        places = [(s.local or local, s.remote, s.split or split) for s in streams] or [(local, dataset.remote, split)]
+        sources = [
+            Source.find(*place, tokenizer).cut_at(dataset.eos_token_id, dataset.bos_token_id) for place in places
+        ]
         if not streams:
-            return cls([Source.find(local, dataset.remote, split, tokenizer)], [{}], dataset.epoch_size)
-        sources = [Source.find(s.local or local, s.remote, s.split or split, tokenizer) for s in streams]
+            return cls(sources, [{}], dataset.epoch_size)
         first = sources[0]
         for other in sources[1:]:
             other.check_tokenizer(first.manifest.tokenizer.fingerprint, f"the first stream's ({first.root}/tokenizer)")
             if other.manifest.labels != first.manifest.labels:
                 raise InputError(f"{other.root} and {first.root} have different labels. Convert them together.")
+            if other.manifest.labels:
+                other.check_labels(first.manifest.labels, first.manifest.text_pairs)
             if other.manifest.seq_len != first.manifest.seq_len:
                 raise InputError(
                     f"The rows of {other.root} hold {other.manifest.seq_len} tokens, and those of {first.root} "
@@ -78,6 +84,18 @@ class Mixture:
     @cached_property
     def shares(self) -> Shares:
         return shares_of(self.proportions)
+
+    @property
+    def label_counts(self) -> dict[str, float]:
+        """The rows of each label in an epoch. Empty for shards of format 1, which do not count them."""
+        counts: dict[str, float] = defaultdict(float)
+        for source, share in zip(self.sources, self.shares, strict=True):
+            split = source.manifest.splits.get(source.split)
+            if not (split and split.label_counts):
+                return {}
+            for label, count in zip(source.manifest.labels, split.label_counts, strict=True):
+                counts[label] += float(share * self.rows * count / source.rows)
+        return counts
 
     @cached_property
     def spans(self) -> Spans:
@@ -123,8 +141,7 @@ class Mixture:
         for source in self.sources:
             if not source.manifest.splits:
                 raise InputError(f"{source.root} is another converter's. For this, convert the corpus with ours.")
-            split = source.origin.url.rstrip("/").rpartition("/")[2]
-            yield from (shard["tokens"] for shard in read_tokens(source.root, split, source.manifest))
+            yield from (shard["tokens"] for shard in read_tokens(source.root, source.split, source.manifest))
 
     @property
     def fingerprint(self) -> str:

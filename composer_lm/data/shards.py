@@ -115,7 +115,10 @@ class Shards(StreamingDataset):
             try:
                 if not file.is_open:
                     self._open_file(shard_id)
-                return file[index]
+                row = file[index]
+                if isinstance(row["tokens"], bytes):  # LLM Foundry's older shards
+                    row["tokens"] = np.frombuffer(row["tokens"], self.shards[shard_id].source.manifest.dtype)
+                return row
             except WrongShard as wrong:
                 file.close()
                 if is_cached:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,28 @@ class Source:
         cache = _cache(local, root / split, index, versions) if remote else None
         return cls(root, root / split, manifest, index, cache, versions)
 
+    def cut_at(self, eos_id: int | None, bos_id: int | None) -> "Source":
+        """With documents that end at this id, or begin at that one. Our own shards know theirs."""
+        known = self.manifest.tokenizer
+        if eos_id in (None, known.eos_id) and bos_id is None:
+            return self
+        key, given, own = ("eos", eos_id, known.eos_id) if bos_id is None else ("bos", bos_id, known.bos_id)
+        if self.manifest.splits:
+            if given == own:
+                return self
+            raise InputError(f"{key}_token_id is {given}, but the documents of {self.root} have {own}. Remove the key.")
+        if given is not None and given >= known.vocab_size:
+            raise InputError(
+                f"{key}_token_id is {given}, and {known.name} has only {known.vocab_size:,} ids. Correct it."
+            )
+        tokenizer = replace(known, bos_id=bos_id) if bos_id is not None else replace(known, eos_id=int(given or 0))
+        manifest = replace(self.manifest, tokenizer=tokenizer, settings={"starts_at_bos": bos_id is not None})
+        return replace(self, manifest=manifest)
+
+    @property
+    def split(self) -> str:
+        return self.origin.url.rstrip("/").rpartition("/")[2]
+
     @property
     def folder(self) -> Path:
         """Where the shards are read from."""
@@ -103,12 +125,15 @@ class Source:
             )
         return row_length // seq_len
 
-    def check_labels(self, labels: list[str]) -> None:
-        """Refuse rows that a classifier with these labels cannot be given."""
+    def check_labels(self, labels: list[str], text_pairs: bool | None = None) -> None:
+        """Refuse rows that a classifier with these labels, of pairs of texts or of single ones, cannot be given."""
         if self.manifest.kind != "labelled":
             raise InputError(f"A classifier needs labels, and {self.root} has none. Convert with --label-field.")
         if unknown := [label for label in self.manifest.labels if label not in labels]:
             raise InputError(f"{self.root} has the label '{unknown[0]}', which the model lacks. Leave out such rows.")
+        if text_pairs not in (None, self.manifest.text_pairs):
+            kinds = ["pairs of texts", "single texts"][:: 1 if self.manifest.text_pairs else -1]
+            raise InputError(f"{self.root} holds {kinds[0]}, and the model takes {kinds[1]}. Convert them alike.")
 
     def check_tokenizer(self, fingerprint: str, owner: str) -> None:
         if fingerprint != self.manifest.tokenizer.fingerprint:

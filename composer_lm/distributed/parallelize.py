@@ -33,7 +33,8 @@ def parallelize(
         fill(task)
     if precision is Precision.BF16:
         for parameter in network.parameters():  # and not the buffers, such as rotary frequencies
-            parameter.data = parameter.data.to(precision.weight_dtype)
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(precision.weight_dtype)
     if recomputes:
         check = generate_composer_model_check_fn(task)
         apply_ac(task, activation_checkpointing=True, activation_cpu_offload=False, check_fn=check)

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
 from composer_lm import compat
+from composer_lm.distributed.collectives import Ranks
 from composer_lm.distributed.world import Layout
 from composer_lm.recipe.schema import Fsdp
 
@@ -112,6 +113,29 @@ def delay_reduction(network: FSDPModule, stays_gathered: bool, is_last: bool) ->
         network.set_reshard_after_backward(is_last)
     else:
         network.set_requires_all_reduce(is_last)
+
+
+class UnusedParameters(Callback):
+    """Under FSDP, a parameter that this rank has not used, such as an expert, gets a gradient of zeros to exchange.
+
+    If no rank has used it, it is then left without one, as it would be on one rank, and the optimizer passes it over.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.used: set[Any] = set()
+
+    def watch(self, model: Any) -> None:
+        compat.fsdp_reduces_unused_parameters(model, self.used.add)
+
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        self.used.clear()
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        trained = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
+        for parameter, is_used in zip(trained, self.ranks.any(*(p in self.used for p in trained)), strict=True):
+            if not is_used:
+                parameter.grad = None
 
 
 class FixedBuckets(Algorithm):

@@ -10,13 +10,18 @@ from torch import Generator, Tensor
 
 from composer_lm.models.network import Network
 from data_tools.common.errors import InputError
+from data_tools.tokenizing.special_tokens import bos_id
 
 
-def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
+def encode_prompt(tokenizer: Any, prompt: str, adds_bos: bool = True) -> list[int]:
+    """With the BOS that the tokenizer gives a text. A chat template writes its own."""
     encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
     if unknown := sorted({c for c in set(prompt) if not c.isspace() and not encode(c)}):
         raise InputError(f"The model's tokenizer has no token for {', '.join(map(repr, unknown))}. Reword the prompt.")
-    return encode(prompt) or [tokenizer.eos_token_id]  # in training, every document follows an EOS
+    ids, bos = encode(prompt), bos_id(tokenizer) if adds_bos else None
+    if bos is not None and ids[:1] != [bos]:
+        return [bos, *ids]
+    return ids or [tokenizer.eos_token_id]  # in training, every document follows an EOS
 
 
 def sample(
@@ -29,11 +34,13 @@ def sample(
     top_p: float | None = None,
     seed: int | None = None,
     stop_id: int | None = None,
+    bos_id: int | None = None,
 ) -> Iterator[int]:
     """The tokens that follow the prompt, up to but not including `stop_id`.
 
     Temperature 0 is greedy. Otherwise the temperature applies first, then `top_k`, then `top_p`. Of a long prompt the
-    last `max_seq_len` tokens are read, and whenever the context is full, its later half is read afresh.
+    last `max_seq_len` tokens are read, and whenever the context is full, its later half is read afresh. If the
+    prompt begins with `bos_id`, so does whatever is read.
     """
     if not prompt_ids:
         raise InputError("The prompt has no tokens, so there is nothing to continue. Give some text.")
@@ -57,17 +64,23 @@ def sample(
     generator = Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
     choose = partial(_choose, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator)
-    return _continuation(network, list(prompt_ids), max_new_tokens, choose, stop_id)
+    first = prompt_ids[:1] if bos_id == prompt_ids[0] and network.max_seq_len > 2 else []
+    return _continuation(network, list(first), list(prompt_ids[len(first) :]), max_new_tokens, choose, stop_id)
 
 
 def _continuation(
-    network: Network, text: list[int], count: int, choose: Callable[[Tensor], int], stop_id: int | None
+    network: Network,
+    first: list[int],
+    text: list[int],
+    count: int,
+    choose: Callable[[Tensor], int],
+    stop_id: int | None,
 ) -> Iterator[int]:
     context = network.max_seq_len
-    cache, room, unread = network.new_cache(), context, text[-context:]
+    cache, room, unread = network.new_cache(), context, [*first, *text[len(first) - context :]]
     for _ in range(count):
         if room == 0:  # going back to half, and not to one less, spreads the cost of re-reading over many tokens
-            cache, room, unread = network.new_cache(), context, text[-math.ceil(context / 2) :]
+            cache, room, unread = network.new_cache(), context, [*first, *text[-math.ceil(context / 2) :]]
         token = choose(_next_logits(network, unread, cache))
         if token == stop_id:
             return

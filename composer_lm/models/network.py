@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from data_tools.tokenizing.special_tokens import bos_id
+from data_tools.tokenizing.templates import stop_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -47,7 +50,7 @@ class Role(StrEnum):
     MATRIX = "matrix"  # inside a block
     STACKED_MATRICES = "stacked matrices"  # inside a block, such as one for each expert
     EMBEDDING = "embedding"  # any matrix outside the blocks, such as the head
-    VECTOR = "vector"
+    VECTOR = "vector"  # or anything else, such as the kernel of a convolution
 
 
 class Trainable(nn.Module, ABC):
@@ -113,6 +116,14 @@ class Trainable(nn.Module, ABC):
         """Take the settings that go with another run's weights, from what its `save_architecture` wrote."""
         return
 
+    def report(self) -> None:
+        """Log what a user should know before this model trains."""
+        return
+
+    def export_note(self, tokenizer: Any) -> str | None:
+        """What its export will lack, if anything."""
+        return None
+
     def export_obstacle(self) -> str | None:
         """Why `to_hf` would fail, and how to fix that; None if it would not."""
         return None
@@ -143,6 +154,14 @@ class Network(Trainable):
     def new_cache(self) -> Any:
         """An empty key-value cache for `logits`."""
 
+    def narrow_windows(self) -> AbstractContextManager[int]:
+        """A context for probing its attention. It gives the widest window or chunk, which it may narrow meanwhile."""
+        return nullcontext(0)
+
+    def isolation_obstacle(self) -> str | None:
+        """Why it cannot keep documents apart, if a short probe would not show that."""
+        return None
+
     def log_probs(self, input_ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
         """The log-probability of each target, or 0 where it is `IGNORE`. By default this holds the whole logits."""
         logits = self.logits(input_ids, positions=positions).float()
@@ -150,25 +169,39 @@ class Network(Trainable):
 
     def export(self, folder: Path, tokenizer: Any) -> str:
         """Save it for plain transformers. Returns the name of its class there."""
-        model, eos = self.to_hf(), tokenizer.eos_token_id
-        if model.config.eos_token_id is None:
-            for config in (model.config, model.generation_config):
-                config.bos_token_id = config.eos_token_id = eos  # in training, every document follows an EOS
+        from transformers import GenerationConfig
+
+        model, eos, bos = self.to_hf(), tokenizer.eos_token_id, bos_id(tokenizer)
         generation = model.generation_config
+        if getattr(model.config.get_text_config(), "eos_token_id", None) is None:
+            for config in (model.config.get_text_config(), generation):
+                # Without a BOS, every document follows an EOS in training.
+                config.bos_token_id, config.eos_token_id = eos if bos is None else bos, eos
         stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        if eos not in stops:  # it is what training has taught the model to end with
-            generation.eos_token_id = [eos, *(stop for stop in stops if stop is not None)]
+        if taught := [stop for stop in stop_ids(tokenizer) if stop not in stops]:
+            generation.eos_token_id = [*taught, *(stop for stop in stops if stop is not None)]
         if generation.pad_token_id is None:
             generation.pad_token_id = eos
+        # transformers loads settings that it refuses to save, such as a temperature without `do_sample`.
+        model.generation_config = GenerationConfig()
         model.save_pretrained(folder)
+        generation.to_json_file(folder / "generation_config.json")
         return type(model).__name__
 
 
 def roles_by_shape(model: nn.Module, is_block: Callable[[nn.Module], bool]) -> dict[nn.Parameter, Role]:
-    in_blocks = {parameter for block in filter(is_block, model.modules()) for parameter in block.parameters()}
-    roles = dict.fromkeys(model.parameters(), Role.EMBEDDING)
-    roles |= {parameter: Role.MATRIX if parameter.ndim == 2 else Role.STACKED_MATRICES for parameter in in_blocks}
-    return roles | {parameter: Role.VECTOR for parameter in roles if parameter.ndim < 2}
+    roles = {parameter: Role.VECTOR if parameter.ndim < 2 else Role.EMBEDDING for parameter in model.parameters()}
+    for module in (module for block in filter(is_block, model.modules()) for module in block.modules()):
+        for name, parameter in module.named_parameters(recurse=False):
+            is_stack = parameter.ndim == 3 and min(parameter.shape) > 1 and not isinstance(module, nn.Conv1d)
+            is_matrix = parameter.ndim == 2 and not name.endswith("bias")  # stacked experts have a row of biases each
+            roles[parameter] = Role.STACKED_MATRICES if is_stack else Role.MATRIX if is_matrix else Role.VECTOR
+    return roles
+
+
+def weights_in(name: str, parameter: Tensor) -> int:
+    """How many weights it holds. A quantised layer has two in each byte of its codes, and none in its scales."""
+    return parameter.numel() * (1 if parameter.is_floating_point() else 2 * name.endswith(".codes"))
 
 
 def parameters_on_meta() -> AbstractContextManager[Any]:

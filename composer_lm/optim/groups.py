@@ -1,14 +1,18 @@
-"""Which parameters share a learning rate and a weight decay."""
+"""Which parameters share a learning rate and a weight decay, and which optimizer has them."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from torch import nn
+from torch.optim import Optimizer
 
 from composer_lm.distributed.wrappers import plain_name
+from composer_lm.models.network import weights_in
 from composer_lm.optim.optimizers import Groups
 from composer_lm.recipe.schema import ParamGroup
+
+_NAMES_SHOWN = 24
 
 
 def parameter_groups(model: nn.Module, chosen: Sequence[ParamGroup] = (), decay_embeddings: bool = True) -> Groups:
@@ -38,3 +42,20 @@ def parameter_groups(model: nn.Module, chosen: Sequence[ParamGroup] = (), decay_
         {"params": parameters, **({"weight_decay": 0.0} if is_spared else {}), **settings[number]}
         for (number, is_spared), parameters in sorted(members.items())
     ]
+
+
+def describe_parameters(model: nn.Module, optimizer: Optimizer, name: str) -> list[str]:
+    """A line for each update rule, with the parameters that it has, and one for those that are frozen."""
+    rules = {True: "Muon", False: "AdamW", None: name}
+    rule_of = {p: rules[group.get("is_muon")] for group in optimizer.param_groups for p in group["params"]}
+    sizes: dict[str, Counter[str]] = defaultdict(Counter)
+    for full_name, parameter in model.named_parameters():
+        pattern = re.sub(r"\.\d+(?=\.)", ".*", plain_name(full_name)).removesuffix(".weight")
+        sizes[rule_of.get(parameter, "")][pattern] += weights_in(full_name, parameter)
+    frozen = sizes.pop("", Counter()).total()
+    lines = [
+        f"{rule} trains {found.total():,} parameters: {', '.join(list(found)[:_NAMES_SHOWN])}"
+        + (f" and {len(found) - _NAMES_SHOWN} more" if len(found) > _NAMES_SHOWN else "")
+        for rule, found in sizes.items()
+    ]
+    return [*lines, f"{frozen:,} parameters are frozen."] if frozen else lines

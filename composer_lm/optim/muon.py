@@ -29,6 +29,7 @@ class Muon(torch.optim.Optimizer):
         adamw_lr: the learning rate of the rest. Default: half of `lr`.
         betas: AdamW's betas.
         eps: AdamW's epsilon.
+        stacked_matrices: orthogonalise each matrix of a stack, such as a layer's experts. If false, AdamW gets them.
     """
 
     replicas: ProcessGroup | None = None  # under DDP, the ranks that share the work; sharded weights name their own
@@ -43,10 +44,13 @@ class Muon(torch.optim.Optimizer):
         adamw_lr: NonNegativeFloat | None = None,
         betas: Betas = (0.9, 0.95),
         eps: Eps = 1e-8,
+        stacked_matrices: bool = True,
     ) -> None:
+        self.stacked_matrices = stacked_matrices
         network = model.network  # outside a run, it need only have `is_block`
         roles = network.parameter_roles() if isinstance(network, Trainable) else roles_by_shape(model, network.is_block)
-        hidden = {parameter for parameter, role in roles.items() if role is Role.MATRIX}
+        taken = (Role.MATRIX, Role.STACKED_MATRICES) if stacked_matrices else (Role.MATRIX,)
+        hidden = {parameter for parameter, role in roles.items() if role in taken}
         groups = [
             {"lr": group_lr, **group, "params": members, "is_muon": is_muon}
             for is_muon, group_lr in ((True, lr), (False, lr / 2 if adamw_lr is None else adamw_lr))
@@ -64,7 +68,8 @@ class Muon(torch.optim.Optimizer):
             for group in self.param_groups:
                 parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
                 if group["is_muon"]:
-                    matrices |= dict.fromkeys(parameters, group)
+                    matrices |= {parameter: group for parameter in parameters if parameter.ndim == 2}
+                    self._step_stacks([parameter for parameter in parameters if parameter.ndim > 2], group)
                 else:
                     self._step_adamw(parameters, group)
             if matrices:
@@ -79,10 +84,16 @@ class Muon(torch.optim.Optimizer):
             directions = [self._nesterov(p, groups[p]["momentum"]).to(owners.device, dtype) for p in matrices]
             updates = owners.apply(_orthogonalised, directions, [p.shape for p in matrices])
             for parameter, update in zip(matrices, updates, strict=True):
-                weight, group, (rows, columns) = local(parameter), groups[parameter], parameter.shape
-                if group["weight_decay"]:
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(update.to(weight), alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+                _apply(local(parameter), update, groups[parameter], parameter.shape)
+
+    def _step_stacks(self, stacks: list[Tensor], group: dict[str, Any]) -> None:
+        """FSDP cuts a stack between its matrices, so each rank works on those that it holds."""
+        for stack in stacks:
+            size = max(1, _STACK_ELEMENTS // stack.shape[1:].numel())
+            directions = self._nesterov(stack, group["momentum"]).split(size)
+            for weights, direction in zip(local(stack).split(size), directions, strict=True):
+                if len(direction):
+                    _apply(weights, newton_schulz(direction), group, stack.shape)
 
     def _nesterov(self, parameter: Any, momentum: float) -> Tensor:
         slots = self.state[parameter]
@@ -102,6 +113,13 @@ class Muon(torch.optim.Optimizer):
         options = {key: group[key] for key in ("lr", "weight_decay", "eps", "fused")}
         options["beta1"], options["beta2"] = group["betas"]
         adamw(weights, gradients, first, second, [], steps, amsgrad=False, maximize=False, **options)
+
+
+def _apply(weight: Tensor, update: Tensor, group: dict[str, Any], shape: torch.Size) -> None:
+    """`weight` is this rank's part of a matrix, or of a stack, of that `shape`."""
+    if group["weight_decay"]:
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+    weight.add_(update.to(weight), alpha=-group["lr"] * max(1, shape[-2] / shape[-1]) ** 0.5)
 
 
 def _rounds(matrices: list[Tensor], owners: int) -> Iterator[list[Tensor]]:

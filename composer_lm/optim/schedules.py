@@ -136,7 +136,7 @@ class InverseSquareRoot:
         return factor + cooled * (self.floor - factor)
 
 
-def build_schedule(component: Component, clock: Clock) -> Any:
+def build_schedule(component: Component, clock: Clock, may_end_in_warmup: bool = False) -> Any:
     """Build a schedule, and refuse the contradictory options that Composer's own would accept."""
     component = replace(component, options=component.options | placed_durations(component, clock))
     options, place = component.arguments(clock, total_steps=clock.total_steps), component.place
@@ -147,9 +147,10 @@ def build_schedule(component: Component, clock: Clock) -> Any:
             raise (place / key).error("this duration is zero. Make it longer.")
     end = min(clock.total_steps, steps.get("t_max", math.inf))
     if steps.get("t_warmup", 0) > end:
-        raise (place / "t_warmup").error(
-            f"a warm-up of {steps['t_warmup']} steps goes past the end, at step {end}. Shorten it, as in 0.05dur."
-        )
+        fault = f"a warm-up of {steps['t_warmup']} steps goes past the end, at step {end}"
+        if not may_end_in_warmup or end < clock.total_steps:
+            raise (place / "t_warmup").error(f"{fault}. Shorten it, as in 0.05dur.")
+        log.warning(f"{(place / 't_warmup').key}: {fault}, so the learning rate never reaches its peak.")
     peak = math.inf if component.name == "linear" else options.get("alpha_i", 1.0)  # `linear` may rise
     if not 0 <= options.get("alpha_f", 0) <= peak:
         raise (place / "alpha_f").error("this is a share of the peak learning rate. Set it between zero and the peak.")

@@ -13,8 +13,8 @@ from data_tools.common.secrets import could_be, without_secrets
 
 # The weights, the optimizer's state or the place in the data would mean something else under another value of these.
 _FIXED = re.compile(
-    r"model\.(?!dropout$).*|optimizer\.(name|decay_embeddings)|task(\.name)?|max_seq_len|seed|global_train_batch_size"
-    r"|train_loader\.(name|drop_last|dataset\.(shuffle.*|num_canonical_nodes|epoch_size))"
+    r"model\.(?!(dropout|attn_implementation)$).*|optimizer\.(name|decay_embeddings|stacked_matrices)|task(\.name)?|max_seq_len|seed"
+    r"|global_train_batch_size|train_loader\.(name|drop_last|dataset\.(shuffle.*|num_canonical_nodes|epoch_size))"
 )
 
 

@@ -70,6 +70,10 @@ class Dataset(Section):
     """The most disk that cached shards may take, as in `20gb`."""
     predownload: NonNegativeInt = 8
     """Shards are downloaded at least this many batches ahead. 0 downloads each only when it is needed."""
+    eos_token_id: NonNegativeInt | None = None
+    """In another converter's shards, the token that ends a document. Default: the tokenizer's EOS."""
+    bos_token_id: NonNegativeInt | None = None
+    """Or the token that begins one."""
 
     def shuffling(self, seed: int) -> dict[str, Any]:
         """The settings of its order, under a recipe with this `seed`."""
@@ -87,6 +91,8 @@ class Dataset(Section):
             raise BadKey("streams", "every `proportion` is 0, so there is nothing to read. Raise one.")
         if len({stream.proportion is None for stream in streams if stream.proportion != 0}) > 1:
             raise BadKey("streams", "only some have a `proportion`. Give it to all, or use `repeat` or `choose`.")
+        if self.eos_token_id is not None and self.bos_token_id is not None:
+            raise BadKey("bos_token_id", "this and eos_token_id both say where documents meet. Keep one.")
         if self.epoch_size and any(stream.repeat or stream.choose for stream in streams):
             raise BadKey("epoch_size", "`repeat` and `choose` set that already. Remove it, or use `proportion`.")
         return self

@@ -242,6 +242,8 @@ class Recipe(Section):
     """A folder or URL that gets the model when the run finishes, as from `composer-lm export`."""
     export_which: Literal["auto", "last"] = "auto"
     """The weights that it gets. `auto` is the best checkpoint if one is kept, else the last."""
+    export_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The type that they are stored in."""
 
     fast_dev_run: bool | PositiveInt = False
     """Do this many batches (3 if true) of training, evaluation and testing, and a save. Nothing is kept or tracked."""

@@ -29,10 +29,10 @@ def choose_task(recipe: Recipe, labels: list[str] | None) -> Component:
     return task
 
 
-def check_data(source: Source, labels: list[str] | None) -> None:
+def check_data(source: Source, labels: list[str] | None, text_pairs: bool | None = None) -> None:
     """Refuse shards that a model with these classes cannot be trained or scored on."""
     if labels:
-        source.check_labels(labels)
+        source.check_labels(labels, text_pairs)
 
 
 def require_task(network: Any, name: str, refusal: str) -> None:

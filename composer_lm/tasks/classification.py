@@ -25,13 +25,21 @@ class Classifier(Task):
 
     directions = CLASS_DIRECTIONS
 
+    def __init__(self, network: Any, tokenizer: Any, label_counts: dict[str, float] | None = None) -> None:
+        super().__init__(network, tokenizer)
+        self.class_weights = _class_weights(network.options.class_weights, network.labels, label_counts or {})
+
     @classmethod
     def sequences(cls, shards: Shards, seq_len: int, *, isolate: bool, labels: Any, tokenizer: Any) -> Sequences:
         return TextsWithLabels(shards, seq_len, labels)
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         logits, smoothing = self._logits(batch), self.network.options.label_smoothing
-        losses = F.cross_entropy(logits, batch["targets"], reduction="none", label_smoothing=smoothing)
+        if self.class_weights is not None:
+            self.class_weights = self.class_weights.to(logits.device)
+        losses = F.cross_entropy(
+            logits, batch["targets"], self.class_weights, reduction="none", label_smoothing=smoothing
+        )
         if self.keeps_row_losses:
             self.row_losses = losses.detach()
         return losses.sum() / batch["real"].sum().clamp(min=1)
@@ -49,7 +57,15 @@ class Classifier(Task):
         return class_tables(metrics["accuracy"], self.network.labels)
 
     def _logits(self, batch: dict[str, Tensor]) -> Tensor:
-        return self.network(batch["input_ids"], batch["lengths"]).float()
+        return self.network(*(batch[key] for key in ("input_ids", "lengths", "first_lengths") if key in batch)).float()
+
+
+def _class_weights(given: Any, labels: list[str], counts: dict[str, float]) -> Tensor | None:
+    """`balanced` is scikit-learn's: the rows, over the classes times the class's rows."""
+    if given == "balanced":
+        present = {label: count for label, count in counts.items() if count}
+        given = {label: sum(present.values()) / (len(present) * count) for label, count in present.items()}
+    return torch.tensor([given.get(label, 1.0) for label in labels], dtype=torch.float32) if given else None
 
 
 class ClassScore(Metric):

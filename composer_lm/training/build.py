@@ -31,6 +31,7 @@ from composer_lm.loggers.progress import Progress
 from composer_lm.loggers.recorder import Recorder
 from composer_lm.models.network import Trainable
 from composer_lm.models.ops.matmul import has_native_bf16
+from composer_lm.optim.groups import describe_parameters
 from composer_lm.optim.muon import Muon
 from composer_lm.optim.schedules import LearningRate
 from composer_lm.recipe.durations import Every
@@ -45,6 +46,7 @@ from composer_lm.training.resume import Restore, Start
 from composer_lm.training.rewinding import Rewinder
 from composer_lm.training.run_order import RunOrder
 from composer_lm.training.saving import Checkpointer
+from composer_lm.training.token_checks import warn_of_the_tokens
 from data_tools.common.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ log = logging.getLogger(__name__)
 BEFORE_THE_RECIPES: tuple[type, ...] = (
     sharding.HybridMesh,
     sharding.LateReduction,
+    sharding.UnusedParameters,
     Tf32,
     Trace,
     dataloaders.CloseLoaders,
@@ -99,6 +102,8 @@ def build_trainer(
     precision = choose_precision(recipe, device)
     components = components or build_components(job, device)
     _warn_of_the_device(job, device, precision)
+    if job.world.rank == 0:
+        warn_of_the_tokens(job)
     recorder = _recorder(job, components)
     preemption.flush_log = recorder.flush
 
@@ -122,9 +127,12 @@ def build_trainer(
     eval_rows = min(plan.microbatch, job.first_device_batch_size)  # whatever phases are added
     has_norm = any(isinstance(algorithm, GradientNorm) for algorithm in components.algorithms)
     split = dataloaders.equal_microbatches if recipe.compile_config else dataloaders.counted_microbatches
+    unused = sharding.UnusedParameters(ranks) if sharding.settings(job) else None
 
     with parallelize(job, task, device, precision, plan.recomputes, fill) as placement:
-        optimizer = build_optimizer(job, task)
+        optimizer = build_optimizer(job, task, start.state.record if start.state else None)
+        for line in describe_parameters(task, optimizer, recipe.optimizer["name"]):
+            log.info(line)
         if isinstance(optimizer, Muon) and job.data_parallel.size > 1:
             optimizer.replicas = torch.distributed.group.WORLD
         own_callbacks = [
@@ -140,7 +148,7 @@ def build_trainer(
             UnscoredSteps(ranks, recorder.forget),
             _stream_metrics(job, task, order),
             ModuleScalars(ranks),
-            *(reseed, shrinking, evaluation, components.best, checkpointer, preemption),
+            *(unused, reseed, shrinking, evaluation, components.best, checkpointer, preemption),
             *recorder.listeners,  # as callbacks they get every event, and from the recorder they get the metrics
         ]
         trainer = Trainer(
@@ -160,6 +168,8 @@ def build_trainer(
             accumulate_train_batch_on_tokens=True,
             **placement,
         )
+    if unused:
+        unused.watch(task)
     if shrinking:
         shrinking.watch(trainer)
     for algorithm in components.algorithms:

@@ -8,10 +8,12 @@ from composer import Algorithm, Callback
 
 from composer_lm.algorithms.averaging import build_algorithm
 from composer_lm.callbacks.monitor import BestSteps, Metrics
+from composer_lm.checkpoints.record import Record
 from composer_lm.evals.evaluator import Evaluator
 from composer_lm.models.network import Trainable
 from composer_lm.optim.groups import parameter_groups
 from composer_lm.optim.schedules import Annealed, Scheduler, build_schedule
+from composer_lm.recipe.foundry.translation import FROM_FOUNDRY
 from composer_lm.training.data_checks import warn_of_the_data
 from composer_lm.training.evaluation import best_steps, build_evaluators, metrics_of
 from composer_lm.training.job import Job
@@ -36,10 +38,10 @@ def build_components(job: Job, device: str = "cpu") -> Components:
     """Build those that need no model and write no file, and check the options of the others."""
     recipe, clock = job.recipe, job.clock
     warn_of_the_data(job)
-    job.task.arguments(clock, network=None, tokenizer=None, teacher=None, settings=None)
+    job.task.arguments(clock, network=None, tokenizer=None, teacher=None, settings=None, label_counts=None)
     evaluators = build_evaluators(job, device)
     metrics = metrics_of(evaluators)
-    scheduler = build_schedule(recipe.component("scheduler"), clock)
+    scheduler = build_schedule(recipe.component("scheduler"), clock, bool(recipe.variables.get(FROM_FOUNDRY)))
     algorithms = [build_algorithm(component, clock) for component in recipe.components("algorithms")]
     callbacks = [component.build(clock, metrics=metrics) for component in recipe.components("callbacks")]
     for component in recipe.components("loggers"):
@@ -48,8 +50,9 @@ def build_components(job: Job, device: str = "cpu") -> Components:
     return Components(scheduler, algorithms, evaluators, metrics, callbacks, best_steps(job, metrics))
 
 
-def build_optimizer(job: Job, model: torch.nn.Module) -> Any:
-    return job.recipe.component("optimizer").build(job.clock, params=_groups(job, model), model=model)
+def build_optimizer(job: Job, model: torch.nn.Module, resumed: Record | None = None) -> Any:
+    as_begun = {"stacked_matrices": resumed.muon_has_stacks} if resumed else {}
+    return job.recipe.component("optimizer").build(job.clock, params=_groups(job, model), model=model, **as_begun)
 
 
 def check_job(job: Job) -> tuple[Components, Trainable]:

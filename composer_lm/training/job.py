@@ -1,6 +1,7 @@
 """A job is a recipe with its data and its ranks: all that can be known, and refused, before torch is imported."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from composer_lm import registry
 from composer_lm.checkpoints.code_files import read_code
 from composer_lm.checkpoints.run_folder import RunFolder
+from composer_lm.checkpoints.store import CheckpointStore
 from composer_lm.data.foundry.untokenized import tokenized
 from composer_lm.data.mixture import Mixture
 from composer_lm.data.source import MissingSplit
@@ -24,6 +26,8 @@ from composer_lm.recipe.places import Place
 from composer_lm.recipe.schema import Recipe
 from composer_lm.tasks.choice import choose_task
 from composer_lm.training.phases import Stage, with_phases
+from data_tools.common.errors import InputError
+from data_tools.common.storage import Store
 from data_tools.tokenizing.tokenizer import fingerprint, load_tokenizer, stored_tokenizer
 
 log = logging.getLogger(__name__)
@@ -40,7 +44,7 @@ class Job(Layout):
 
     @classmethod
     def prepare(cls, recipe: Recipe, world: World) -> "Job":
-        train = _find(recipe.train_loader.dataset, recipe.place("train_loader.dataset"), recipe)
+        train = _find(recipe.train_loader.dataset, recipe.place("train_loader.dataset"), recipe, is_training=True)
         clock, stages = with_phases(recipe, train, _clock(recipe, train))
         for key, batch_size in recipe.batch_sizes.items():
             _check_batch(batch_size, recipe.place(key), Layout(recipe, world).data_parallel)
@@ -126,9 +130,12 @@ class Job(Layout):
         return changes(saved, now)
 
 
-def _find(dataset: Dataset, place: Place, recipe: Recipe) -> Mixture:
+def _find(dataset: Dataset, place: Place, recipe: Recipe, is_training: bool = False) -> Mixture:
     tokenizer = partial(load_tokenizer, recipe.tokenizer) if recipe.tokenizer else None
-    mixture = Mixture.find(tokenized(dataset, recipe), tokenizer)
+    of_tokens = tokenized(dataset, recipe)
+    mixture = Mixture.find(of_tokens, tokenizer)
+    if is_training and of_tokens != dataset:
+        mixture = _as_begun(dataset, recipe, mixture)
     if dataset.cache_limit is not None:
         sizes = [size for source in mixture.sources if source.cache for size in source.entries.sizes]
         if not sizes:
@@ -138,6 +145,18 @@ def _find(dataset: Dataset, place: Place, recipe: Recipe) -> Mixture:
     if dataset.num_canonical_nodes > mixture.rows:
         raise (place / "num_canonical_nodes").error(f"an epoch has only {mixture.rows} rows. Lower it.")
     return mixture
+
+
+def _as_begun(dataset: Dataset, recipe: Recipe, today: Mixture) -> Mixture:
+    """The first release tokenized Foundry's data otherwise. A run that it began continues on what it has cached."""
+    saved = CheckpointStore(Store(recipe.save_folder)) if recipe.save_folder and recipe.autoresume else None
+    if not (saved and (names := saved.complete())):
+        return today
+    with suppress(InputError):
+        if (begun_on := saved.record(names[-1]).data) != today.fingerprint:
+            released = Mixture.find(tokenized(dataset, recipe, as_released=True), None)
+            return released if released.fingerprint == begun_on else today
+    return today
 
 
 def _find_scored(recipe: Recipe, key: str, loader: EvalLoader, train: Mixture, clock: Clock) -> Mixture | None:
@@ -150,7 +169,7 @@ def _find_scored(recipe: Recipe, key: str, loader: EvalLoader, train: Mixture, c
     owner = f"the training data's ({train.first.root}/tokenizer)"
     data.first.check_tokenizer(train.first.manifest.tokenizer.fingerprint, owner)
     if data.first.manifest.labels or train.first.manifest.labels:
-        data.first.check_labels(train.first.manifest.labels)
+        data.first.check_labels(train.first.manifest.labels, train.first.manifest.text_pairs)
     data.pieces_scored(clock.seq_len)
     return data
 
@@ -212,15 +231,23 @@ def _check_shard_degree(layout: Layout) -> None:
 def _model_options(recipe: Recipe, train: Mixture, clock: Clock) -> dict[str, Any]:
     model = recipe.component("model")
     needed = {"vocab_size": train.first.manifest.tokenizer.vocab_size, "max_seq_len": clock.seq_len}
-    labels = train.first.manifest.labels
-    options = model.arguments(clock, labels=labels, **needed)
+    offered = {"labels": train.first.manifest.labels, "text_pairs": train.first.manifest.text_pairs, **needed}
+    options = model.arguments(clock, **offered)
     if "labels" in options:  # the model asks for classes, though the shards may have none
-        train.first.check_labels(options["labels"])
+        train.first.check_labels(options["labels"], options.get("text_pairs"))
     choose_task(recipe, options.get("labels"))
     for key, least in needed.items():
         if options.get(key, least) < least:
             raise (model.place / key).error(f"the data needs at least {least}. Remove the key, or raise it.")
-    description = model.build(clock, labels=labels, **needed)  # this finds options that contradict each other
+    description = model.build(clock, **offered)  # this finds options that contradict each other
+    if options.get("load_in_4bit") and recipe.fsdp_config and recipe.fsdp_config.sharding_strategy != "NO_SHARD":
+        raise recipe.place("model.load_in_4bit").error(
+            "weights in 4 bits cannot be sharded: each rank holds all. Set fsdp_config.sharding_strategy=NO_SHARD."
+        )
+    if options.get("class_weights") == "balanced" and not train.label_counts:
+        raise (model.place / "class_weights").error(
+            "these shards do not count their labels. Convert the corpus again, or give a weight for each label."
+        )
     trains = getattr(description, "trains", "all")
     if "embeddings_first" in recipe.algorithms and trains in ("adapter", "embeddings", "head"):
         raise recipe.place("algorithms.embeddings_first").error(

@@ -28,6 +28,7 @@ from composer_lm.distributed.precision import choose_precision
 from composer_lm.distributed.signals import Preempted, listening
 from composer_lm.distributed.world import threads_per_rank
 from composer_lm.distributed.wrappers import local
+from composer_lm.models.network import weights_in
 from composer_lm.training.build import TrainerParts, build_trainer
 from composer_lm.training.components import build_components
 from composer_lm.training.debugging import determinism
@@ -234,9 +235,9 @@ def record_start(job: Job, checkpoints: CheckpointStore | None, start: Start, pa
         best=parts.recorder.best.best,
         checkpoint=saved.record.name if saved and start.is_own else None,
         save_folder=checkpoints and job.folder.pointer_to(checkpoints.store),
-        parameters=sum(p.numel() for p in state.model.parameters()),
+        parameters=sum(weights_in(*named) for named in state.model.named_parameters()),
         trainable_parameters=sum(p.numel() for p in state.model.parameters() if p.requires_grad),
-        frozen_parameters=sum(p.numel() for p in state.model.parameters() if not p.requires_grad),
+        frozen_parameters=sum(weights_in(n, p) for n, p in state.model.named_parameters() if not p.requires_grad),
         parameters_on_rank_0=sum(local(p).numel() for p in state.model.parameters()),
         **provenance(),
     )

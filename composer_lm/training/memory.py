@@ -215,7 +215,8 @@ def _weights_and_slots(job: Job, network: Trainable, precision: str, unknown_slo
     options = optimizer.arguments(job.clock, params=[], model=None)
     match optimizer.name:
         case "muon":
-            matrices = (p for p, role in network.parameter_roles().items() if role is Role.MATRIX and p.requires_grad)
+            taken = (Role.MATRIX, Role.STACKED_MATRICES) if options["stacked_matrices"] else (Role.MATRIX,)
+            matrices = (p for p, role in network.parameter_roles().items() if role in taken and p.requires_grad)
             slots = size * (2 * trained - sum(matrix.numel() for matrix in matrices))
         case "anyprecision_adamw":
             moments = sum(2 if options[key] == "bf16" else 4 for key in ("momentum_dtype", "variance_dtype"))
@@ -231,7 +232,8 @@ def _weights_and_slots(job: Job, network: Trainable, precision: str, unknown_slo
         case _:
             slots = trained * size * unknown_slots
     average = 4 * trained if job.recipe.algorithms.keys() & {"ema", "swa"} else 0
-    return size * (_count(network) + trained) + slots + average
+    quantized = sum(p.numel() for p in network.parameters() if not p.is_floating_point())
+    return size * (_count(network) + trained) + quantized + slots + average
 
 
 def _sharded(job: Job, whole: float) -> float:
@@ -256,4 +258,4 @@ def blocks_of(network: Trainable) -> list[nn.Module]:
 
 
 def _count(module: nn.Module, trained: bool = False) -> int:
-    return sum(p.numel() for p in module.parameters() if p.requires_grad or not trained)
+    return sum(p.numel() for p in module.parameters() if p.requires_grad or (p.is_floating_point() and not trained))

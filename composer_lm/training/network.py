@@ -1,6 +1,5 @@
 """A job's task and network, with the weights that it starts from, and its teacher."""
 
-import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -21,12 +20,11 @@ from composer_lm.models.probes import check_attention
 from composer_lm.tasks.choice import require_task
 from composer_lm.tasks.task import Task
 from composer_lm.training import meta_init
+from composer_lm.training.export_checks import check_export
 from composer_lm.training.job import Job
 from composer_lm.training.resume import Start
 from data_tools.common.errors import InputError
 from data_tools.tokenizing.tokenizer import fingerprint
-
-log = logging.getLogger(__name__)
 
 
 def build_task(
@@ -39,9 +37,10 @@ def build_task(
     once = partial(_forked, ranks.first)
     origin = Origin(job.tokenizer, precision.weight_dtype, job.recipe.seed, job.train.read_tokens, once, notes)
     network, pretrained = _network(job, start, ranks, origin)
-    if obstacle := network.export_obstacle():
-        log.warning(f"This model will train, but it cannot be exported. {obstacle}")
+    network.report()
+    check_export(job, network, ranks, is_new=not start.state)
     offered = {"network": network, "tokenizer": job.tokenizer, "teacher": teacher, "settings": job.recipe.distillation}
+    offered["label_counts"] = job.train.label_counts
     lacks_weights = any(parameter.is_meta for parameter in network.parameters())
     fill = partial(meta_init.fill, job, start, device, pretrained=pretrained) if lacks_weights else None
     return job.task.build(job.clock, **offered), fill

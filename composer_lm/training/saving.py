@@ -107,6 +107,7 @@ class Checkpointer(Callback):
             before_eval=before_eval,
             stopped_early=state.max_duration.value < self.job.last_step,
             order=self.order.saved(),
+            muon_has_stacks=getattr(state.optimizers[0], "stacked_matrices", False),
         )
 
     def _before_save(self, state: State, record: Record) -> None:

@@ -1,6 +1,5 @@
 """`export`: a folder that plain transformers loads, or an adapter that plain peft does."""
 
-import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,20 @@ from data_tools.common.ownership import is_among
 from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
-log = logging.getLogger(__name__)
-
 
 def export(
-    model: str, out: str, which: str | None = None, overwrite: bool = False, *, adapter: bool = False, **loading: Any
+    model: str,
+    out: str,
+    which: str | None = None,
+    overwrite: bool = False,
+    *,
+    adapter: bool = False,
+    dtype: str = "fp32",
+    **loading: Any,
 ) -> str:
     """Returns the name of what was written. `loading` holds the other arguments of `load_model`."""
+    if dtype not in ("fp32", "bf16", "fp16"):
+        raise InputError(f"The dtype {dtype} is unknown. Choose bf16, fp16 or fp32.")
     destination = Store(out)
     refuse_if_an_input(destination, [model, loading.get("base")])
     folder = ExportFolder(destination)
@@ -34,7 +40,7 @@ def export(
         refuse_if_an_input(destination, [trained.recipe["model"].get("pretrained_model_name_or_path")])
     is_in_a_store = trained.record and not model.startswith(artifacts.PREFIX)
     source = Store(locate(model, which).place.rpartition("/")[0] if is_in_a_store else model)
-    return write_export(trained, folder, source, adapter=adapter)
+    return write_export(trained, folder, source, adapter=adapter, dtype=dtype)
 
 
 def refuse_if_an_input(destination: Store, models: Iterable[str | None]) -> None:
@@ -43,31 +49,29 @@ def refuse_if_an_input(destination: Store, models: Iterable[str | None]) -> None
 
 
 def write_export(
-    trained: Trained, folder: ExportFolder, source: Store, *, adapter: bool = False, scratch: Path | None = None
+    trained: Trained,
+    folder: ExportFolder,
+    source: Store,
+    *,
+    adapter: bool = False,
+    scratch: Path | None = None,
+    dtype: str = "fp32",
 ) -> str:
     """`source` is the folder of checkpoints that the model is from. `scratch` takes the files on their way to a URL."""
+    from composer_lm.models.loading.adapter_export import write_adapter
+    from composer_lm.models.loading.exports import write_checked
+
     with folder.staging(scratch) as staged:
-        kind = _write_adapter(trained, staged) if adapter else trained.network.export(staged, trained.tokenizer)
+        if adapter:
+            kind = write_adapter(trained, staged, dtype)
+        else:
+            kind = write_checked(trained.network, trained.tokenizer, staged, dtype)
         trained.tokenizer.save_pretrained(staged)
         (staged / CARD).write_text(without_secrets(_card(trained, kind, adapter)), encoding="utf-8")
         if trained.network.isolates_documents:
             (staged / ISOLATED).write_text("Trained with packed documents apart. `composer-lm eval` scores it so.\n")
         folder.replace_with(staged, source)
     return kind
-
-
-def _write_adapter(trained: Trained, folder: Path) -> str:
-    from composer_lm.models.hf import adapters
-
-    if not adapters.has_adapter(getattr(trained.network, "model", None)):
-        raise InputError("This model has no adapter. Leave --adapter out, or train with model.peft_config.")
-    options = (trained.recipe or {}).get("model", {})
-    if not options.get("pretrained", True):
-        raise InputError("This adapter's base was drawn at random, and only the run holds it. Leave --adapter out.")
-    if overrides := options.get("config_overrides"):
-        log.warning(f"An adapter holds no config_overrides. Give its base these again: {overrides}")
-    adapters.save(trained.network.unmerged(), folder)
-    return "LoRA adapter"
 
 
 def _card(trained: Trained, kind: str, is_adapter: bool) -> str:

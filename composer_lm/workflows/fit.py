@@ -74,8 +74,9 @@ def _fit(job: Job, started: float) -> dict[str, Any]:
 
 def _check_export_folder(recipe: Recipe) -> None:
     """Refuse now what the export would refuse after training."""
-    if recipe.export_which != "auto" and not recipe.export_folder:  # not the schema's, as SageMaker's comes later
-        raise recipe.place("export_which").error("nothing is exported. Set export_folder too.")
+    for key, default in (("export_which", "auto"), ("export_dtype", "fp32")):
+        if getattr(recipe, key) != default and not recipe.export_folder:  # not the schema's, as SageMaker's comes later
+            raise recipe.place(key).error("nothing is exported. Set export_folder too.")
     if not (recipe.export_folder and recipe.save_folder):
         return
     folder, saved, place = Store(recipe.export_folder), Store(recipe.save_folder), recipe.place("export_folder")
@@ -110,7 +111,8 @@ def _export(recipe: Recipe) -> None:
         None if recipe.export_which == "auto" else recipe.export_which,
         trust_remote_code=bool(recipe.model.get("trust_remote_code")),
     )
-    kind = write_export(trained, folder, checkpoints, scratch=Store(recipe.run_dir).path / ".export-staging")
+    scratch = Store(recipe.run_dir).path / ".export-staging"
+    kind = write_export(trained, folder, checkpoints, scratch=scratch, dtype=recipe.export_dtype)
     log.info(f"Exported a {kind} to {recipe.export_folder}.")
 
 

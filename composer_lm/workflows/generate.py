@@ -7,6 +7,8 @@ from typing import Any
 from composer_lm.models.loading.trained import Trained, load_model
 from composer_lm.tasks.choice import require_task
 from data_tools.common.errors import InputError
+from data_tools.tokenizing.special_tokens import bos_id
+from data_tools.tokenizing.templates import ChatTemplate, stop_ids
 
 
 def generate(
@@ -28,11 +30,11 @@ def generate(
     if chat:
         if not tokenizer.chat_template:
             raise InputError("The model's tokenizer has no chat template. Leave --chat out.")
-        turns = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    ids = encode_prompt(tokenizer, prompt)
-    stops = _stop_ids(trained)
-    tokens = takewhile(lambda token: token not in stops, sample(trained.network, list(ids), **sampling))
+        template = ChatTemplate(tokenizer)
+        prompt = template.render(next(template.forms([{"role": "user", "content": prompt}])), {}, awaits_response=True)
+    ids, stops = encode_prompt(tokenizer, prompt, adds_bos=not chat), _stop_ids(trained)
+    sampled = sample(trained.network, list(ids), bos_id=bos_id(tokenizer), **sampling)
+    tokens = takewhile(lambda token: token not in stops, sampled)
     shown = len(tokenizer.decode(ids))
     yield "" if chat else prompt
     for token in tokens:
@@ -48,7 +50,7 @@ def _stop_ids(trained: Trained) -> set[int]:
     """A chat model may end its turn with another token than the tokenizer's EOS."""
     settings = getattr(getattr(trained.network, "model", None), "generation_config", None)
     named = getattr(settings, "eos_token_id", None)
-    return {trained.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])} - {None}
+    return {*stop_ids(trained.tokenizer), *(named if isinstance(named, list) else [named])} - {None}
 
 
 def load_writer(model: str, **loading: Any) -> Trained:

@@ -1,60 +1,90 @@
 """`predict`: a classifier's label and probabilities for every row of a file."""
 
-import csv
-import json
 import logging
-import re
 import tempfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from composer_lm.models.loading.trained import Trained, load_model
 from composer_lm.tasks.choice import require_task
 from composer_lm.workflows.outputs import refuse_as_output
+from composer_lm.workflows.prediction_files import RESULTS, TEXTS, InputRow, input_rows, write_csv, write_jsonl
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
 from data_tools.inputs.corpus import Corpus
 from data_tools.inputs.formats import format_by_name
 from data_tools.inputs.options import ReadOptions
-from data_tools.output.labelled_rows import encode_texts
+from data_tools.output.labelled_rows import encode_pairs, encode_texts
 
 log = logging.getLogger(__name__)
 
 _ROWS_IN_MEMORY = 4096
+_MOST_COLUMNS = 16_384  # as in a spreadsheet
 
 
 def predict(
-    model: str, inputs: str, out: str, *, text_field: str | None = None, batch_size: int = 32, **loading: Any
+    model: str,
+    inputs: str,
+    out: str,
+    *,
+    text_field: str | None = None,
+    text_pair_field: str | None = None,
+    batch_size: int = 32,
+    **loading: Any,
 ) -> int:
     """Returns the number of rows. `out` is JSONL or CSV, by its name, and appears only when it is whole."""
     kind, destination = Path(out).suffix.lower(), Store(out)
     if kind not in (".jsonl", ".csv"):
         raise InputError(f"--out {out} names no format. End it in .jsonl or .csv.")
     refuse_as_output(out, model, [inputs])
-    options = ReadOptions(text_field=text_field, split_on="lines" if format_by_name(inputs) == "text" else None)
+    split_on = "lines" if format_by_name(inputs) == "text" else None
+    options = ReadOptions(text_field=text_field, text_pair_field=text_pair_field, split_on=split_on)
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Corpus.find({"train": [inputs]}, options, lambda _: False, Path(scratch))
         refuse_as_output(out, model, [source.name for sources in corpus.sources.values() for source in sources])
-        count = sum(1 for _ in _texts(corpus))  # a bad row is reported before the model is loaded
+        count, width, others = _survey(
+            corpus, is_csv=kind == ".csv"
+        )  # so a bad row is found before the model is loaded
         Store(out.rpartition("/")[0] or ".").check_writable()
         trained = load_model(model, **loading)
         require_task(trained.network, "classification", f"{model} is not a classifier. Name one, or use `generate`.")
+        if count:
+            _check_width(trained, model, width)
         with Path(scratch, "out").open("w", encoding="utf-8", newline="") as file:
-            (_write_csv if kind == ".csv" else _write_jsonl)(file, _predictions(trained, _texts(corpus), batch_size))
+            rows = _predictions(trained, input_rows(corpus), batch_size)
+            write_csv(file, rows, [*TEXTS[:width], *RESULTS, *others]) if kind == ".csv" else write_jsonl(file, rows)
         destination.upload(Path(scratch, "out"))
     return count
 
 
-def _texts(corpus: Corpus) -> Iterator[str]:
-    for _, record in corpus.documents():
-        if not isinstance(record, str):
-            raise InputError(f"The rows of {corpus.describe('train')} are not single texts. Give --text-field.")
-        yield record
+def _survey(corpus: Corpus, is_csv: bool) -> tuple[int, int, list[str]]:
+    """The number of rows, the texts in each, and for a CSV file the other columns."""
+    count, widths, others = 0, set(), {}
+    for row in input_rows(corpus):
+        count += 1
+        widths.add(len(row.texts))
+        others.update(dict.fromkeys(row.others if is_csv else ()))
+        if len(others) > _MOST_COLUMNS:
+            raise InputError(f"The rows have over {_MOST_COLUMNS:,} different fields. End --out in .jsonl.")
+    if len(widths) > 1:
+        raise InputError("The input holds both single texts and pairs of texts. Give each kind on its own.")
+    return count, max(widths, default=1), list(others)
 
 
-def _predictions(trained: Trained, texts: Iterator[str], batch_size: int) -> Iterator[dict[str, Any]]:
+def _check_width(trained: Trained, name: str, width: int) -> None:
+    """A model from elsewhere does not say which it takes."""
+    takes_pairs = trained.network.options.text_pairs
+    if takes_pairs and width == 1:
+        raise InputError(
+            f"{name} classifies pairs of texts. Name their columns with --text-field and --text-pair-field."
+        )
+    if takes_pairs is False and width == 2:
+        raise InputError(f"{name} classifies single texts, and the rows hold pairs. Give --text-field alone.")
+
+
+def _predictions(trained: Trained, rows: Iterator[InputRow], batch_size: int) -> Iterator[dict[str, Any]]:
     import torch
 
     from composer_lm.data.labelled import padded
@@ -62,32 +92,23 @@ def _predictions(trained: Trained, texts: Iterator[str], batch_size: int) -> Ite
 
     device = fastest_device()
     network, truncated = trained.network.to(device), 0
-    while some := list(islice(texts, _ROWS_IN_MEMORY)):
-        rows, sizes = encode_texts(trained.tokenizer, some, network.max_seq_len)
+    while some := list(islice(rows, _ROWS_IN_MEMORY)):
+        texts, first_lengths = [row.texts for row in some], None
+        if len(texts[0]) == 1:
+            ids, sizes = encode_texts(trained.tokenizer, [text for (text,) in texts], network.max_seq_len)
+        else:
+            ids, sizes, first_lengths = encode_pairs(trained.tokenizer, texts, network.max_seq_len)
         truncated += sum(size > network.max_seq_len for size in sizes)
         probabilities = torch.empty(len(some), len(network.labels))
         for numbers in torch.tensor(sizes).argsort(stable=True).split(batch_size):  # like lengths need little padding
-            batch = {name: tensor.to(device) for name, tensor in padded([rows[n] for n in numbers.tolist()]).items()}
+            batch = padded([ids[n] for n in numbers.tolist()])
+            if first_lengths:
+                batch["first_lengths"] = torch.tensor(first_lengths)[numbers]
             with torch.no_grad():
-                probabilities[numbers] = network(**batch).softmax(1).cpu()
-        for text, row in zip(some, probabilities, strict=True):
-            by_label = dict(zip(network.labels, row.tolist(), strict=True))
-            yield {"text": text, "label": network.labels[row.argmax()], "probabilities": by_label}
+                probabilities[numbers] = network(**{name: x.to(device) for name, x in batch.items()}).softmax(1).cpu()
+        for row, shares in zip(some, probabilities, strict=True):
+            by_label = dict(zip(network.labels, shares.tolist(), strict=True))
+            results = {"label": network.labels[shares.argmax()], "probabilities": by_label}
+            yield dict(zip(TEXTS, row.texts, strict=False)) | results | row.others
     if truncated:
         log.warning(f"Texts truncated to the model's {network.max_seq_len} tokens: {truncated:,}")
-
-
-def _write_jsonl(file: TextIO, rows: Iterator[dict[str, Any]]) -> None:
-    file.writelines(json.dumps(row) + "\n" for row in rows)
-
-
-def _write_csv(file: TextIO, rows: Iterator[dict[str, Any]]) -> None:
-    writer = csv.writer(file, quoting=csv.QUOTE_ALL)  # or a spreadsheet that splits on semicolons would start new cells
-    writer.writerow(["text", "label", "probabilities"])
-    writer.writerows([_inert(row["text"]), _inert(row["label"]), json.dumps(row["probabilities"])] for row in rows)
-
-
-def _inert(cell: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    is_formula = re.match(r"[\t\r\n]|\s*[=+\-@＝＋－＠]", cell) and not re.fullmatch(r"[+-]\d+", cell)
-    return f"'{cell}" if is_formula else cell

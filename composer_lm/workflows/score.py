@@ -8,6 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from composer_lm import registry
+from composer_lm.data.bos import warn_of_a_missing_bos
 from composer_lm.data.mixture import Mixture
 from composer_lm.data.source import Source
 from composer_lm.distributed.world import World, keep_freed_memory
@@ -34,7 +35,7 @@ def score(
         raise InputError(f"--documents scores plain text, and {data} holds other rows. Leave it out.")
     keep_freed_memory()
     trained = load()
-    check_data(source, trained.labels)
+    check_data(source, trained.labels, getattr(getattr(trained.network, "options", None), "text_pairs", None))
     if task := (trained.recipe or {}).get("task"):
         log.warning(f"The model was trained on the task '{task['name']}'. These are the built-in metrics, not its own.")
     batches = _documents(trained, data, split) if documents else _rows(trained, source, model)
@@ -55,6 +56,7 @@ def _rows(trained: Trained, source: Source, name: str) -> Iterable[Any]:
         if source.manifest.kind != "text":
             raise
         raise InputError(f"{error} Or pass --documents, to score the same text under the model's own.") from None
+    warn_of_a_missing_bos(source, trained.tokenizer)
 
     from composer_lm.data.loader import BatchLoader
     from composer_lm.data.shards import Shards

@@ -30,6 +30,9 @@ class FieldUse:
     def read(self, *names: str) -> None:
         self._read.update(names)
 
+    def has_read(self, name: str) -> bool:
+        return name in self._read
+
     def optional(self, values: Values, *names: str) -> Any:
         """The first of these fields that holds something, or None."""
         found = [key for name in names for key in values if normalized(key) == name]

@@ -35,7 +35,7 @@ def report_survey(survey: Survey, checks: TextChecks) -> None:
         rest = [f"and {count - len(listed):,} more"] if count > len(listed) else []
         log.warning("\n  ".join([f"Bad records left out: {count:,}", *listed, *rest]))
     _report_spelled(checks.spelled, checks.keeps_special)
-    _report_dialogues(checks)
+    report_dialogues(checks)
     if survey.kind != "labelled":
         _report_beginnings(checks)
     elif survey.has_text_pairs and not checks.tokenizer.num_special_tokens_to_add(pair=True):
@@ -53,7 +53,7 @@ def _report_spelled(spelled: Counter[str], are_kept: bool) -> None:
         )
 
 
-def _report_dialogues(checks: TextChecks) -> None:
+def report_dialogues(checks: TextChecks) -> None:
     for omission, count in checks.omissions.items():
         where = checks.first_places[omission]
         log.warning(f"The chat template leaves out {omission}. Chats affected: {count:,}; the first is {where}.")

@@ -13,32 +13,36 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from data_tools.common.errors import InputError, import_extra
-from data_tools.common.records import Chat, Pair
-from data_tools.inputs.fields import records_of
+from composer_lm.data.foundry.stored_examples import dialogue_of_turns, stored_rows
+from data_tools.common.errors import InputError, Unusable, import_extra
+from data_tools.common.records import AnyDialogue
+from data_tools.inputs.fields import RowReading, records_of
 from data_tools.inputs.options import ReadOptions
 from data_tools.inputs.rows import BadRecord
 from data_tools.output.destination import Destination
 from data_tools.output.journal import Journal
-from data_tools.output.manifest import Manifest, TokenizerInfo
+from data_tools.output.manifest import Manifest, describe_tokenizer
+from data_tools.output.notes import report_dialogues
 from data_tools.output.packing import PADDING, pack
 from data_tools.output.writing import write_shards
+from data_tools.tokenizing.checks import TextChecks
 from data_tools.tokenizing.dialogues import SCORED, Dialogue, DialogueEncoder
 from data_tools.tokenizing.encoding import Encoded
 from data_tools.tokenizing.engines import REFERENCE
-from data_tools.tokenizing.tokenizer import fingerprint, token_dtype, vocab_size
+from data_tools.tokenizing.tokenizer import token_dtype, vocab_size
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Examples:
-    hf_name: str
+    hf_name: str  # or the place of their MDS shards
     hf_kwargs: dict[str, Any]
-    split: str
+    split: str | None
     preprocessing_fn: str | None
     last_response_only: bool
     packed: bool
+    stored_as: str | None = None  # if they are in MDS shards, the type of any ids that those hold as bytes
 
     def digest(self) -> str:
         """A hash of the examples, after preprocessing."""
@@ -48,9 +52,7 @@ class Examples:
         return state.hexdigest()
 
     def write(self, out: Path, tokenizer: Any, seq_len: int) -> None:
-        info = TokenizerInfo(
-            tokenizer.name_or_path, fingerprint(tokenizer), vocab_size(tokenizer), tokenizer.eos_token_id
-        )
+        info = describe_tokenizer(tokenizer.name_or_path, tokenizer, None)
         destination, journal = Destination(str(out)), Journal({}, info.fingerprint, REFERENCE)
         destination.begin(journal)
         tokenizer.save_pretrained(out / "tokenizer")
@@ -58,7 +60,7 @@ class Examples:
 
         def batches() -> Iterator[Encoded]:
             nonlocal tokens
-            for ids, flags, size in self._fitted(map(DialogueEncoder(tokenizer).encode, self._records()), seq_len):
+            for ids, flags, size in self._fitted(self._dialogues(tokenizer), seq_len):
                 tokens += len(ids)
                 room = (0, 0 if self.packed else seq_len - len(ids))
                 ids = np.pad(ids, room, constant_values=info.eos_id)
@@ -88,13 +90,33 @@ class Examples:
         if cut or dropped:
             log.warning(f"{self._name}: cut to max_seq_len: {cut:,}. Left out, as no response fits: {dropped:,}.")
 
-    def _records(self) -> Iterator[Any]:
-        rows = ((f"example {n}", self._prepared(row, n)) for n, row in enumerate(self._dataset, 1))
-        for record in records_of(rows, self._name, ReadOptions()):
-            if isinstance(record, BadRecord):
-                raise InputError(f"{self._name}, {record.place}: {record.cause}. {record.mend}.")
-            assert isinstance(record, Pair | Chat)
-            yield record
+    def _dialogues(self, tokenizer: Any) -> Iterator[Dialogue]:
+        encoder, size = DialogueEncoder(tokenizer), vocab_size(tokenizer)
+        checks = TextChecks(tokenizer, keeps_special=False, pair_format="plain")
+        with checks.surveying(with_alphabet=False) as observe:
+            for number, record in enumerate(self._records(RowReading(check=checks.check)), 1):
+                if isinstance(record, AnyDialogue):
+                    if getattr(record, "scored", True):
+                        observe(record)
+                        yield encoder.encode(record)
+                    continue
+                try:
+                    yield dialogue_of_turns(record, size, tokenizer.eos_token_id)
+                except Unusable as error:
+                    raise InputError(f"{self._name}, example {number}: {error.cause}. {error.fix}.") from None
+        report_dialogues(checks)
+
+    def _records(self, reading: RowReading | None = None) -> Iterator[Any]:
+        """A record for each example or, if it is tokenized already, its turns."""
+        rows = stored_rows(self.hf_name, self.split, self.stored_as) if self.stored_as else self._dataset
+        for number, given in enumerate(rows, 1):
+            if "turns" in (row := self._prepared(given, number)):
+                yield row["turns"]
+                continue
+            for record in records_of([(f"example {number}", row)], self._name, ReadOptions(), reading):
+                if isinstance(record, BadRecord):
+                    raise InputError(f"{self._name}, {record.place}: {record.cause}. {record.mend}.")
+                yield record
 
     def _prepared(self, row: dict[str, Any], number: int) -> dict[str, Any]:
         try:
@@ -103,9 +125,9 @@ class Examples:
             raise
         except Exception as error:
             raise InputError(f"{self.preprocessing_fn} fails on example {number}: {error!r}. Correct it.") from error
-        for keys in (["messages"], ["prompt", "response"], ["prompt", "completion"]):
+        for keys in (["turns"], ["messages"], ["prompt", "response"], ["prompt", "completion"]):
             if all(key in row for key in keys):
-                return {key: row[key] for key in keys}
+                return {key: row[key] for key in (*keys, "tools", "label") if key in row}
         raise InputError(
             f"{self._name}, example {number}: it has {', '.join(row)}, and neither `messages` nor `prompt` and "
             "`response`. Name a function that makes those, as in `preprocessing_fn: module:function`."

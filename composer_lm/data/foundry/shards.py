@@ -4,6 +4,8 @@ import io
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from composer_lm.data.index import read_index
 from data_tools.common.errors import InputError
 from data_tools.common.mds import read_samples
@@ -28,7 +30,7 @@ def find_foreign(root: Store, split: str | None) -> tuple[Store, bytes | None]:
 def describe_foreign(folder: Store, index: bytes, tokenizer: Callable[[], Any] | None) -> Manifest:
     first = read_index(index)[0]
     encoding = dict(zip(first["column_names"], first["column_encodings"], strict=True)).get("tokens", "")
-    if not encoding.startswith("ndarray"):
+    if not encoding.startswith(("ndarray", "bytes")):
         raise InputError(
             f"The shards in {folder} have no `tokens` array. If they hold text, convert them first:\n"
             f"  python data_tools/convert.py {folder} --out OUT --tokenizer T --seq-len N"
@@ -39,8 +41,28 @@ def describe_foreign(folder: Store, index: bytes, tokenizer: Callable[[], Any] |
             "Name it in the recipe, as in tokenizer=openai-community/gpt2."
         )
     named, tokens = tokenizer(), _first_row(folder, first, encoding)
-    info = TokenizerInfo(named.name_or_path, fingerprint(named), vocab_size(named), named.eos_token_id)
+    if isinstance(tokens, bytes):
+        tokens = ids_in(tokens, _id_type(tokens, vocab_size(named), folder))
+    bos = named.bos_token_id if named.bos_token_id is not None and named.bos_token_id in tokens else None
+    info = TokenizerInfo(named.name_or_path, fingerprint(named), vocab_size(named), named.eos_token_id, bos)
     return Manifest(seq_len=len(tokens), dtype=tokens.dtype.name, tokenizer=info, splits={}, settings={})
+
+
+def ids_in(column: Any, id_type: str) -> np.ndarray:
+    """Older shards hold a row's ids as bytes, and do not say of which type."""
+    return np.frombuffer(column, id_type) if isinstance(column, bytes) else np.asarray(column)
+
+
+def _id_type(row: bytes, vocab_size: int, folder: Store) -> str:
+    """The widest type that gives ids of the vocabulary. A wider one than the true one joins two into a huge number."""
+    for id_type in ("int64", "uint32", "uint16", "uint8"):
+        if row and len(row) % np.dtype(id_type).itemsize == 0:
+            ids = ids_in(row, id_type)
+            if ids.min() >= 0 and ids.max() < vocab_size and (id_type != "uint8" or vocab_size <= 256):
+                return id_type
+    raise InputError(
+        f"The `tokens` in {folder} are not ids below {vocab_size:,}. Set `tokenizer` to the one that made them."
+    )
 
 
 def read_unpacked(folder: Store, shard: dict[str, Any]) -> bytes:

@@ -17,29 +17,41 @@ from composer_lm.recipe.schema import Recipe
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
 from data_tools.output.manifest import FILENAME
-from data_tools.tokenizing.tokenizer import fingerprint, load_tokenizer
+from data_tools.tokenizing.special_tokens import bos_id
+from data_tools.tokenizing.tokenizer import fingerprint, full_fingerprint, load_tokenizer
 
 log = logging.getLogger(__name__)
 
 
-def tokenized(dataset: Dataset, recipe: Recipe) -> Dataset:
-    """`dataset`, with shards of tokens in the place of examples or of shards of text."""
-    if options := recipe.variables.get(EXAMPLES, {}).get(Path(dataset.local or "").name):
-        return dataset.model_copy(update={"local": _examples(options, Path(dataset.local or ""), recipe)})
+def tokenized(dataset: Dataset, recipe: Recipe, as_released: bool = False) -> Dataset:
+    """`dataset`, with shards of tokens in the place of examples or of shards of text.
+
+    With `as_released`, they are those that the first release made, and nothing is tokenized: they may be absent.
+    """
+
+    def turned(data: Any, split: str | None) -> Any:
+        if options := recipe.variables.get(EXAMPLES, {}).get(Path(data.local or "").name):
+            return data.model_copy(update={"local": _examples(options, Path(data.local), recipe, as_released)})
+        return data.model_copy(update=_text(data, split, recipe, as_released))
+
     if not dataset.streams:
-        return dataset.model_copy(update=_text(dataset, dataset.split, recipe))
-    streams = {n: s.model_copy(update=_text(s, s.split or dataset.split, recipe)) for n, s in dataset.streams.items()}
+        return turned(dataset, dataset.split)
+    streams = {name: turned(stream, stream.split or dataset.split) for name, stream in dataset.streams.items()}
     return dataset.model_copy(update={"streams": streams})
 
 
-def _examples(options: dict[str, Any], folder: Path, recipe: Recipe) -> str:
+def _examples(options: dict[str, Any], folder: Path, recipe: Recipe, as_released: bool) -> str:
     from composer_lm.data.foundry.examples import Examples
 
     if not (recipe.tokenizer and recipe.max_seq_len):
         raise InputError("The finetuning loader needs the recipe's `tokenizer` and `max_seq_len`. Add them.")
     examples, tokenizer = Examples(**options), load_tokenizer(recipe.tokenizer)
-    out = folder / _digest(examples.digest(), tokenizer, recipe.max_seq_len)
-    return _once(out, partial(examples.write, tokenizer=tokenizer, seq_len=recipe.max_seq_len))
+    out = folder / _digest(examples.digest(), tokenizer, recipe.max_seq_len, as_released)
+    return (
+        str(out)
+        if as_released
+        else _once(out, partial(examples.write, tokenizer=tokenizer, seq_len=recipe.max_seq_len))
+    )
 
 
 def untokenized_bytes(dataset: Dataset, recipe: Recipe) -> int:
@@ -50,7 +62,9 @@ def untokenized_bytes(dataset: Dataset, recipe: Recipe) -> int:
     return 0 if is_done else sum(shard["raw_data"]["bytes"] for _, shards, _ in found for shard in shards)
 
 
-def _find_text(data: Dataset | Stream, split: str | None, recipe: Recipe) -> tuple[Store, list[Any], Path] | None:
+def _find_text(
+    data: Dataset | Stream, split: str | None, recipe: Recipe, as_released: bool = False
+) -> tuple[Store, list[Any], Path] | None:
     """If `data` is MDS shards of text: their folder, their index entries, and where their tokenized copy goes."""
     if not (recipe.tokenizer and recipe.max_seq_len):
         return None
@@ -60,14 +74,16 @@ def _find_text(data: Dataset | Stream, split: str | None, recipe: Recipe) -> tup
         return None
     # The index may lack hashes, so on a disk the files' times stand for their content.
     times = [] if folder.is_remote else [(folder / file).path.stat().st_mtime_ns for file in sorted(folder.files())]
-    digest = _digest((str(folder), index, times), load_tokenizer(recipe.tokenizer), recipe.max_seq_len)
+    digest = _digest((str(folder), index, times), load_tokenizer(recipe.tokenizer), recipe.max_seq_len, as_released)
     return folder, list(read_index(index)), cache_folder() / f"text-{digest}"
 
 
-def _text(data: Dataset | Stream, split: str | None, recipe: Recipe) -> dict[str, Any]:
+def _text(data: Dataset | Stream, split: str | None, recipe: Recipe, as_released: bool) -> dict[str, Any]:
     """The keys that turn `data` to its tokenized copy, if it is MDS shards of text."""
-    if not (found := _find_text(data, split, recipe)):
+    if not (found := _find_text(data, split, recipe, as_released)):
         return {}
+    if as_released:
+        return {"local": str(found[2]), "remote": None, "split": "train"}
     from data_tools.pipeline import convert
 
     assert recipe.tokenizer and recipe.max_seq_len
@@ -83,8 +99,10 @@ def _text(data: Dataset | Stream, split: str | None, recipe: Recipe) -> dict[str
     return {"local": _once(out, write), "remote": None, "split": "train"}
 
 
-def _digest(content: object, tokenizer: Any, seq_len: int) -> str:
-    return xxhash.xxh64_hexdigest(repr((content, fingerprint(tokenizer), tokenizer.chat_template, seq_len)).encode())
+def _digest(content: object, tokenizer: Any, seq_len: int, as_released: bool) -> str:
+    rules = () if as_released else (full_fingerprint(tokenizer), bos_id(tokenizer))
+    parts = (content, fingerprint(tokenizer), tokenizer.chat_template, seq_len, *rules)
+    return xxhash.xxh64_hexdigest(repr(parts).encode())
 
 
 def _once(out: Path, write: Callable[[Path], None]) -> str:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from composer_lm.models.pretrained import PretrainedByModule
+from data_tools.common.errors import did_you_mean
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -30,6 +31,9 @@ class ClassifierConfig(PretrainedByModule):
         layer_norm: Whether they have a LayerNorm.
         label_smoothing: The share of each training target that is spread over all classes.
         train: `head` freezes the encoder.
+        class_weights: What a row's training loss is multiplied by, for each label; 1 for those left out. `balanced`
+            gives every class the same total.
+        text_pairs: Whether a row is two texts. The shards decide it.
     """
 
     vocab_size: PositiveInt
@@ -45,12 +49,19 @@ class ClassifierConfig(PretrainedByModule):
     layer_norm: bool = False
     label_smoothing: Share = 0.0
     train: Literal["all", "head"] = "all"
+    class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None
+    text_pairs: bool | None = False  # None for a model from elsewhere, which does not say
 
     builder = "composer_lm.models.classifier.build"
 
     def __post_init__(self) -> None:
         if self.hidden_sizes and self.pooling == "stock":
             raise ValueError("`pooling: stock` has its own layers. Remove hidden_sizes, or choose another pooling.")
+        for label in self.class_weights if isinstance(self.class_weights, dict) else ():
+            if label not in self.labels:
+                raise ValueError(
+                    f"class_weights names '{label}', which is no label. {did_you_mean(label, self.labels)}"
+                )
         if not self.hidden_sizes and (self.layer_norm or self.dropout != ClassifierConfig.dropout):
             raise ValueError("dropout and layer_norm are for the head's hidden layers. Set hidden_sizes, as in [256].")
 

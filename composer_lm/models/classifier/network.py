@@ -37,12 +37,19 @@ class ClassifierNetwork(Trainable):
         if options.train == "head":
             encoder.base_model.requires_grad_(False)
 
-    def forward(self, input_ids: Tensor, lengths: Tensor) -> Tensor:
-        """The logits of the classes, for rows that are padded on the right."""
-        is_real = torch.arange(input_ids.size(1), device=input_ids.device) < lengths[:, None]
+    def forward(self, input_ids: Tensor, lengths: Tensor, first_lengths: Tensor | None = None) -> Tensor:
+        """The logits of the classes, for rows that are padded on the right. Pairs have `first_lengths` too."""
+        columns = torch.arange(input_ids.size(1), device=input_ids.device)
+        is_real, segments = columns < lengths[:, None], {}
+        if first_lengths is not None and self._takes_segments:
+            segments["token_type_ids"] = (is_real & (columns >= first_lengths[:, None])).long()
         padded = input_ids.masked_fill(~is_real, self.encoder.config.pad_token_id or 0)
-        output = self.encoder(input_ids=padded, attention_mask=is_real.long())
+        output = self.encoder(input_ids=padded, attention_mask=is_real.long(), **segments)
         return output.logits if self.pooling == "stock" else self.head(output.last_hidden_state, is_real)
+
+    @property
+    def _takes_segments(self) -> bool:
+        return getattr(self.encoder.config, "type_vocab_size", 0) > 1
 
     @property
     def _has_plain_head(self) -> bool:
@@ -57,6 +64,19 @@ class ClassifierNetwork(Trainable):
         return self.pooling == "stock" or (self._has_plain_head and has_class and not ends_in_padding)
 
     has_stock_equal = has_hf_class  # its name in the first release
+
+    def export_note(self, tokenizer: Any) -> str | None:
+        if self.has_hf_class(tokenizer):
+            return None
+        if (kind := self.encoder.config.model_type) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+            also = ", and remove hidden_sizes" if self.options.hidden_sizes else ""
+            fix = f"For an export that does, set model.pooling=stock{also}."
+        else:
+            fix = f"transformers has no classifier of the type {kind}, so no pooling would."
+        return (
+            f"With this head (pooling: {self.pooling}), the export will work in `composer-lm predict`, but will not "
+            f"load in transformers.pipeline. {fix}"
+        )
 
     def to_hf(self) -> Any:
         if self.pooling == "stock":
@@ -74,10 +94,14 @@ class ClassifierNetwork(Trainable):
         # A Hugging Face class finds a text's end by the padding token, and may count positions from the row's start.
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(self.encoder.config.pad_token_id)
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+        if self.options.text_pairs and self._takes_segments:
+            names = ["input_ids", "token_type_ids", "attention_mask"]
+            tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
         if not self.has_hf_class(tokenizer):
             write_classifier(self, folder)
             return "classifier for `composer-lm predict`"
         model = self.to_hf()
+        model.config.text_pairs = self.options.text_pairs
         model.save_pretrained(folder)
         return type(model).__name__
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-Method = Literal["random", "mean", "zipf", "heuristic", "focus", "wechsel"]
+Method = Literal["random", "mean", "zipf", "heuristic", "focus", "wechsel", "extend"]
 
 
 @dataclass(frozen=True, kw_only=True)

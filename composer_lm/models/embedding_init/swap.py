@@ -1,4 +1,4 @@
-"""The embedding rows of a new tokenizer, by one of six methods."""
+"""The embedding rows of a new tokenizer, by one of seven methods."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
+from composer_lm.models.embedding_init.extension import extended_rows
 from composer_lm.models.embedding_init.fasttext import check_model_file, gensim
 from composer_lm.models.embedding_init.focus import focus_mixes
 from composer_lm.models.embedding_init.mixing import Mix
@@ -62,6 +63,8 @@ def swap_rows(
         wechsel: Options for `wechsel`, which needs them.
     """
     check_files(method, focus, wechsel)
+    if method == "extend":
+        return extended_rows(matrices, old_tokenizer, new_tokenizer, seed)
     old, new = Vocabulary(old_tokenizer, rows=len(matrices[0])), Vocabulary(new_tokenizer)
 
     def chunks() -> Iterator[np.ndarray]:

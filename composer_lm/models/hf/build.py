@@ -1,67 +1,84 @@
 """The options of `hf_causal_lm` -> a network: its weights, its vocabulary, its adapter, and what is frozen."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from composer_lm.models.embedding_init.swap import check_files, swap_rows
-from composer_lm.models.hf import adapters
+from composer_lm.models.embedding_init.swap import check_files
+from composer_lm.models.hf import adapters, quantization, shape, vocabulary
 from composer_lm.models.hf.config import HFCausalConfig
-from composer_lm.models.hf.hub import HubModel, context_of, rebuilt
+from composer_lm.models.hf.hub import HubModel, context_of, rebuilt, towers
 from composer_lm.models.hf.network import HFNetwork
 from composer_lm.models.pretrained import Origin
 from composer_lm.models.probes import check_attention
-from data_tools.common.errors import InputError
-from data_tools.tokenizing.tokenizer import fingerprint, load_tokenizer
+from data_tools.common.errors import Failure, InputError
 
 log = logging.getLogger(__name__)
 
-_ROLES = ("bos_token_id", "eos_token_id", "pad_token_id")
 
-
-def build(options: HFCausalConfig) -> HFNetwork:
-    hub = _hub(options)
+def build(options: HFCausalConfig, hub: HubModel | None = None) -> HFNetwork:
+    """Here and in `start`, `hub` stands in for the model that the options name."""
+    hub = hub or hub_of(options)
     config = _config(options, hub, has_new_vocabulary=bool(options.embedding_init) or not options.pretrained)
-    return _finish(options, hub.new(AutoModelForCausalLM, config, is_initialised=False), _adapter(options))
+    return _finish(options, hub.new(AutoModelForCausalLM, config, is_initialised=False), _adapter(options), False)
 
 
 def restore(options: HFCausalConfig, folder: Path) -> HFNetwork:
-    model = rebuilt(AutoModelForCausalLM, folder, options.pretrained_model_name_or_path, options.trust_remote_code)
+    name = options.pretrained_model_name_or_path
+    model = rebuilt(AutoModelForCausalLM, folder, name, options.trust_remote_code, _attention(options))
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    return _finish(options, model, adapters.settings(str(folder)) if options.has_adapter else None)
+    return _finish(options, model, adapters.settings(str(folder)) if options.has_adapter else None, False)
 
 
-def start(options: HFCausalConfig, origin: Origin) -> HFNetwork:
-    hub, adapter, saved = _hub(options), _adapter(options), options.pretrained_lora_id_or_path
+def start(options: HFCausalConfig, origin: Origin, hub: HubModel | None = None) -> HFNetwork:
+    hub, adapter, saved = hub or hub_of(options), _adapter(options), options.pretrained_lora_id_or_path
     config = _config(options, hub, has_new_vocabulary=not options.pretrained)
     if options.embedding_init:
         check_files(options.embedding_init, options.focus, options.wechsel)
     elif options.pretrained:
-        _check_tokenizer(hub, saved, config, options.vocab_size, origin.tokenizer)
+        vocabulary.check_tokenizer(hub, saved, config, options.vocab_size, origin.tokenizer)
     if options.pretrained:
         model = hub.load(AutoModelForCausalLM, config, origin.dtype)
     else:
         model = hub.new(AutoModelForCausalLM, config)
     if options.embedding_init:
-        _swap_embeddings(options, model, hub.tokenizer(), origin)
+        vocabulary.swap_embeddings(options, model, hub.tokenizer(), origin)
     weights = adapters.read_weights(saved) if saved else {}
-    brought = next((weights[name] for name in adapters.embedding_names(model) if name in weights), None)
+    names = [
+        name
+        for each in adapters.embedding_names(model)
+        for name in (each, each.replace(".weight", ".base_layer.weight"))
+    ]
+    brought = next((weights[name] for name in names if name in weights), None)
+    is_resized = brought is not None and len(brought) != len(model.get_input_embeddings().weight)
     if brought is not None:
-        _resize(model, len(brought))
+        vocabulary.resize(model, len(brought))
+        adapters.fit_ends(model, adapter, weights)
         model.config.has_own_embeddings = True
-    if options.embedding_init or brought is not None or not options.pretrained:
-        _take_special_ids(model, origin.tokenizer)
-    network = _finish(options, model, adapter, weights)
-    check_attention(network, hub.name, options.isolate_documents)
+    has_other_ids = brought is not None and (is_resized or not adapter.modules_to_save)
+    if options.embedding_init not in (None, "extend") or has_other_ids or not options.pretrained:
+        vocabulary.take_special_ids(model, origin.tokenizer)
+    if options.attn_implementation and not _attention(options):
+        log.info(f"attn_implementation: {options.attn_implementation} is replaced by torch's fused attention.")
+    network = _finish(options, model, adapter, True, weights)
+    with _running(hub.name):
+        check_attention(network, hub.name, options.isolate_documents)
     return network
 
 
-def _hub(options: HFCausalConfig) -> HubModel:
-    return HubModel(options.pretrained_model_name_or_path, options.revision, options.trust_remote_code)
+def hub_of(options: HFCausalConfig) -> HubModel:
+    name = options.pretrained_model_name_or_path
+    return HubModel(name, options.revision, options.trust_remote_code, _attention(options))
+
+
+def _attention(options: HFCausalConfig) -> str | None:
+    """Flash and flex attention compute what SDPA does, and ours, which stands in for that, is built on them."""
+    return options.attn_implementation if options.attn_implementation in ("eager", "sdpa") else None
 
 
 def _adapter(options: HFCausalConfig) -> Any:
@@ -76,70 +93,51 @@ def _adapter(options: HFCausalConfig) -> Any:
 def _config(options: HFCausalConfig, hub: HubModel, has_new_vocabulary: bool) -> Any:
     overrides = options.config_overrides or {}
     config = hub.config(overrides)
+    text = config.get_text_config()
+    if getattr(config, "quantization_config", None):
+        raise InputError(
+            f"{hub.name} is stored quantised, so it cannot be trained. Name the original, and for QLoRA set "
+            "model.load_in_4bit=true."
+        )
     if options.max_seq_len > (context := context_of(config)):
         raise InputError(f"{hub.name} takes {context} tokens, and a row has {options.max_seq_len}. Lower max_seq_len.")
-    if has_new_vocabulary:
-        config.update({"vocab_size": max(options.vocab_size, overrides.get("vocab_size", 0)), **dict.fromkeys(_ROLES)})
+    if has_new_vocabulary and options.embedding_init == "extend":
+        text.vocab_size = max(options.vocab_size, text.vocab_size)
+    elif has_new_vocabulary:
+        size = max(options.vocab_size, overrides.get("vocab_size", 0))
+        text.update({"vocab_size": size, **dict.fromkeys(vocabulary.SPECIAL_IDS)})
     return config
 
 
-def _check_tokenizer(hub: HubModel, adapter: str | None, config: Any, vocab_size: int, tokenizer: Any) -> None:
-    folder = Path(hub.name).expanduser()
-    if adapter and Path(adapter, "tokenizer.json").exists():
-        is_same = fingerprint(load_tokenizer(adapter)) == fingerprint(tokenizer)
-    elif folder.is_dir() and not any(folder.glob("*token*")) and not any(folder.glob("vocab*")):
-        log.warning(f"{hub.name} holds no tokenizer, so we cannot check whether the shards were made with its own.")
-        is_same = vocab_size <= config.vocab_size
-    else:
-        is_same = fingerprint(hub.tokenizer()) == fingerprint(tokenizer)
-        if is_same and vocab_size > config.vocab_size:
-            raise InputError(f"{hub.name} has fewer embeddings than tokens. Set model.embedding_init=heuristic.")
-    if not is_same:
+@contextmanager
+def _running(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Failure:
+        raise
+    except Exception as error:  # of any kind, from any of a hundred architectures
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            raise
+        cause = " ".join(str(error).split())[:200].rstrip(".")
         raise InputError(
-            f"The shards were made with another tokenizer than that of {adapter or hub.name}. Convert with --tokenizer "
-            f"{adapter or hub.name}, or set model.embedding_init to random, mean, zipf, heuristic, focus or wechsel."
-        )
+            f"{name} cannot be run on text alone ({type(error).__name__}: {cause}). Check any config_overrides, or "
+            "choose another model."
+        ) from None
 
 
-def _rows(model: Any) -> list[torch.Tensor]:
-    """Each parameter that has a row for every token, once."""
-    head = model.get_output_embeddings()
-    return list(dict.fromkeys([model.get_input_embeddings().weight, *head.parameters()]))
-
-
-def _resize(model: Any, size: int) -> None:
-    model.get_input_embeddings().padding_idx = None
-    model.resize_token_embeddings(size, mean_resizing=False)
-
-
-def _swap_embeddings(options: HFCausalConfig, model: Any, old_tokenizer: Any, origin: Origin) -> None:
-    def swap() -> tuple[list[torch.Tensor], dict[str, int]]:
-        assert options.embedding_init
-        old = [rows.detach().float().reshape(len(rows), -1) for rows in _rows(model)]
-        settings: dict[str, Any] = {"seed": origin.seed, "focus": options.focus, "wechsel": options.wechsel}
-        return swap_rows(options.embedding_init, old, old_tokenizer, origin.tokenizer, corpus=origin.corpus, **settings)
-
-    matrices, counts = origin.once(swap)
-    log.info(f"Embeddings by {options.embedding_init}: {', '.join(f'{n:,} {way}' for way, n in counts.items())}.")
-    origin.notes["embedding_init"] = counts
-    _resize(model, options.vocab_size)
-    for rows, new in zip(_rows(model), matrices, strict=True):
-        rows.data[: len(new)] = new.view(-1, *rows.shape[1:])
-
-
-def _take_special_ids(model: Any, tokenizer: Any) -> None:
-    ids = {role: getattr(tokenizer, role) for role in _ROLES}
-    ids = {role: tokenizer.eos_token_id if value is None else value for role, value in ids.items()}
-    model.config.update(ids)
-    model.generation_config = GenerationConfig(**ids)
-
-
-def _finish(options: HFCausalConfig, model: Any, adapter: Any, weights: dict[str, Any] | None = None) -> HFNetwork:
+def _finish(
+    options: HFCausalConfig, model: Any, adapter: Any, has_weights: bool, weights: dict[str, Any] | None = None
+) -> HFNetwork:
     if adapter:
-        adapters.add(model, adapter)  # which freezes all else
+        adapters.add(model, adapter, has_weights)  # which freezes all else
     if weights:
         adapters.attach(model, weights, str(options.pretrained_lora_id_or_path))
-    network = HFNetwork(model, options.max_seq_len, options.isolate_documents)
+    if options.load_in_4bit:
+        quantization.quantize(shape.blocks_of(model), has_weights)
+    for tower in towers(model):
+        tower.requires_grad_(False)
+    with _running(options.pretrained_model_name_or_path):
+        network = HFNetwork(model, options.max_seq_len, options.isolate_documents)
     if options.trains == "embeddings":
         network.requires_grad_(False)
     if options.trains.endswith("embeddings"):

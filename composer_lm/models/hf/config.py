@@ -1,25 +1,13 @@
 """The `model:` keys of `hf_causal_lm`. Recipes are checked against them before torch is imported."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 
 from composer_lm.models.embedding_init.options import Focus, Method, Wechsel
+from composer_lm.models.hf.lora_config import Lora
 from composer_lm.models.pretrained import PretrainedByModule
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lora:
-    """Low-rank adapters, in peft's words. By default they go on every linear layer but the head."""
-
-    peft_type: Literal["LORA"] = "LORA"
-    task_type: Literal["CAUSAL_LM"] = "CAUSAL_LM"
-    r: PositiveInt = 8
-    lora_alpha: PositiveFloat = 16
-    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    target_modules: list[str] | str = "all-linear"
-    use_rslora: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +17,7 @@ class HFCausalConfig(PretrainedByModule):
     Args:
         vocab_size: The number of token ids in the data.
         max_seq_len: The longest context, in tokens.
-        pretrained_model_name_or_path: A name on the hub, or a folder.
+        pretrained_model_name_or_path: A name on the hub, a folder, a URL, or one of your runs or checkpoints.
         revision: A branch, tag or commit on the hub.
         pretrained: If false, only its configuration is read, and it gets new weights and the data's vocabulary.
         config_overrides: Values that replace those of its configuration.
@@ -38,11 +26,14 @@ class HFCausalConfig(PretrainedByModule):
         embedding_init: How to make embeddings for the data's tokenizer. Required if that is not the model's.
         focus: The options of that method.
         wechsel: The options of that method.
-        peft_config: LoRA adapters to add: `r` (8), `lora_alpha` (16), `lora_dropout` (0), `target_modules`
-            (`all-linear`) and `use_rslora`.
+        peft_config: LoRA adapters to add, by the keys of peft's `LoraConfig`. Its defaults hold, but for `lora_alpha`
+            (16) and `target_modules` (`all-linear`).
         pretrained_lora_id_or_path: A saved adapter to attach instead.
         train: What trains; the embeddings include an untied head. Default: `all`, or if there is an adapter, that, with
             the embeddings if they are new.
+        attn_implementation: `eager` is the model's own plain attention. All the others mean torch's fused kernels,
+            which are the default where the model can take them.
+        load_in_4bit: QLoRA: keep the frozen linear layers of the blocks in 4 bits.
     """
 
     vocab_size: PositiveInt
@@ -59,8 +50,12 @@ class HFCausalConfig(PretrainedByModule):
     peft_config: Lora | None = None
     pretrained_lora_id_or_path: str | None = None
     train: Literal["all", "embeddings", "adapter", "adapter_and_embeddings"] | None = None
+    attn_implementation: Literal["eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"] | None = (
+        None
+    )
+    load_in_4bit: bool = False
 
-    builder = "composer_lm.models.hf.build"
+    builder = "composer_lm.models.loading.base_model"
 
     def __post_init__(self) -> None:
         for method in ("focus", "wechsel"):
@@ -72,6 +67,10 @@ class HFCausalConfig(PretrainedByModule):
             raise ValueError("a saved adapter has its own settings. Remove peft_config.")
         if self.embedding_init and self.pretrained_lora_id_or_path:
             raise ValueError("a saved adapter was made for other embeddings. Merge it with `export`, and name that.")
+        if self.load_in_4bit and not (self.has_adapter and self.pretrained):
+            raise ValueError(
+                "weights in 4 bits cannot train, so load_in_4bit needs a pretrained model and a peft_config."
+            )
         if self.train and self.train.startswith("adapter") != self.has_adapter:
             fix = "Choose adapter or adapter_and_embeddings" if self.has_adapter else "Add a peft_config"
             raise ValueError(f"train: {self.train} does not suit this model's adapters. {fix}.")

@@ -20,16 +20,25 @@ _LONGEST_CONTEXT = 1 << 20  # for a model that names no limit
 
 def context_of(config: Any) -> int:
     """The most tokens that a model reads at once."""
-    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", _LONGEST_CONTEXT)
+    text = config.get_text_config()
+    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    return next((limit for limit in limits if limit and limit > 0), _LONGEST_CONTEXT)
+
+
+def towers(model: Any) -> list[torch.nn.Module]:
+    """A model's parts for images and sound, which text never reaches."""
+    parts = [getattr(model.config, name, None) for name in ("vision_config", "audio_config")]
+    configs = {type(part) for part in parts if part is not None} - {dict}
+    return [module for module in model.modules() if type(getattr(module, "config", None)) in configs]
 
 
 def is_encoder(config: Any) -> bool:
     return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
-def rebuilt(kind: Any, folder: Path, made_from: str, trust_remote_code: bool) -> Any:
+def rebuilt(kind: Any, folder: Path, made_from: str, trust_remote_code: bool, attention: str | None = None) -> Any:
     """The model whose configuration a checkpoint holds, with uninitialised weights."""
-    hub = HubModel(str(folder), trust_remote_code=trust_remote_code)
+    hub = HubModel(str(folder), trust_remote_code=trust_remote_code, attention=attention)
     config = hub.config()
     if trust_remote_code:
         config.name_or_path = made_from  # where the model's code is looked for
@@ -41,48 +50,64 @@ class HubModel:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    attention: str | None = None  # transformers' `attn_implementation`
+    folder: str | None = None  # a copy to read in its place
 
     def __post_init__(self) -> None:
-        if self.revision and Path(self._location).is_dir():
+        if self.revision and Path(self.location).is_dir():
             raise InputError(f"{self.name} is a folder, which has no revisions. Remove `revision`.")
 
     def config(self, overrides: dict[str, Any] | None = None) -> Any:
-        folder = Path(self._location)
+        folder = Path(self.location)
         if folder.is_dir() and not (folder / "config.json").exists():
             raise InputError(
-                f"{self.name} holds no config.json, so it is not a Hugging Face model. If it is a run or an adapter, "
+                f"{self.name} holds no config.json, so it is not a Hugging Face model. If it is an adapter, "
                 f"make one with `composer-lm export {self.name} --out DIR`, and name that."
             )
         with self._explaining():
-            config = AutoConfig.from_pretrained(self._location, **self._options)
+            config = AutoConfig.from_pretrained(self.location, **self._options)
             if not overrides:
                 return config
-            values = config.to_diff_dict()
-            for key, value in overrides.items():
-                if not hasattr(config, key):
-                    raise InputError(f"{self.name} has no setting '{key}'. {did_you_mean(key, config.to_dict())}")
-                key = config.attribute_map.get(key, key)
-                is_merged = isinstance(value, dict) and isinstance(values.get(key), dict)
-                if isinstance(getattr(config, key), float) and type(value) is int:
-                    value = float(value)  # newer configurations check their types
-                values[key] = values[key] | value if is_merged else value
+            values = self._overridden(config, overrides)
             return type(config).from_dict(values | {"name_or_path": config.name_or_path})  # derived values follow
 
+    def _overridden(self, config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+        """A setting that only a nested text configuration has goes to that one."""
+        values, text = config.to_diff_dict(), config.get_text_config()
+        nested = {key: value for key, value in overrides.items() if hasattr(text, key) and key not in vars(config)}
+        if nested and (place := next((name for name, part in vars(config).items() if part is text), None)):
+            values[place] = self._overridden(text, nested)
+            overrides = {key: value for key, value in overrides.items() if key not in nested}
+        for key, value in overrides.items():
+            if key.lstrip("_") == "attn_implementation":
+                raise InputError(f"{key} is not a part of {self.name}'s configuration. Set model.attn_implementation.")
+            if not hasattr(config, key):
+                known = config.to_dict() | text.to_dict()
+                raise InputError(f"{self.name} has no setting '{key}'. {did_you_mean(key, known)}")
+            key = config.attribute_map.get(key, key)
+            is_merged = isinstance(value, dict) and isinstance(values.get(key), dict)
+            if isinstance(getattr(config, key), float) and type(value) is int:
+                value = float(value)  # newer configurations check their types
+            values[key] = values[key] | value if is_merged else value
+        return values
+
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.name, self.revision)
+        return load_tokenizer(self.location, self.revision)
 
     def new(self, kind: Any, config: Any, *, is_initialised: bool = True) -> Any:
         """A model with new weights. `kind` is one of transformers' Auto classes."""
         with self._explaining(), nullcontext() if is_initialised else compat.no_init_weights():
-            model = kind.from_config(config, trust_remote_code=self.trust_remote_code, torch_dtype=torch.float32)
+            model = kind.from_config(
+                config, trust_remote_code=self.trust_remote_code, torch_dtype=torch.float32, **self._attending
+            )
         model.tie_weights()
         return model
 
     def load(self, kind: Any, config: Any, dtype: Any, may_lack: str = "^$") -> Any:
         """transformers fills missing weights at random. Only those whose names match `may_lack` may be made so."""
-        options = {"output_loading_info": True, "ignore_mismatched_sizes": True, **self._options}
+        options = {"output_loading_info": True, "ignore_mismatched_sizes": True, **self._options, **self._attending}
         with self._explaining():
-            model, found = kind.from_pretrained(self._location, config=config, torch_dtype=dtype, **options)
+            model, found = kind.from_pretrained(self.location, config=config, torch_dtype=dtype, **options)
         drawn = [*found["missing_keys"], *(key if isinstance(key, str) else key[0] for key in found["mismatched_keys"])]
         if missing := sorted(name for name in drawn if not re.search(may_lack, name)):
             raise InputError(
@@ -92,8 +117,13 @@ class HubModel:
         return model
 
     @property
-    def _location(self) -> str:
-        return str(Path(self.name).expanduser()) if self.name.startswith("~") else self.name
+    def location(self) -> str:
+        place = self.folder or self.name
+        return str(Path(place).expanduser()) if place.startswith("~") else place
+
+    @property
+    def _attending(self) -> dict[str, str]:
+        return {"attn_implementation": self.attention} if self.attention else {}
 
     @property
     def _options(self) -> dict[str, Any]:

@@ -2,19 +2,18 @@
 
 import copy
 import json
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import functional_call
-from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig
 
-from composer_lm.models.hf import adapters, shape
-from composer_lm.models.hf.attention import choose_attention, isolating_inputs
+from composer_lm.models.hf import adapters, attention, experts, quantization, shape
+from composer_lm.models.hf.head import Head, put_head, returns_the_heads_output
 from composer_lm.models.network import ElementSizes, Network, Scores
 from composer_lm.models.ops.head_loss import head_loss, logits_loss
 from data_tools.common.errors import InputError
@@ -24,13 +23,20 @@ class HFNetwork(Network):
     def __init__(self, model: Any, max_seq_len: int, isolates_documents: bool = False) -> None:
         super().__init__()
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        if type(head) is not nn.Linear:
-            raise InputError(f"The head of {type(model).__name__} is not a plain linear layer. Adapt other modules.")
-        embedding.padding_idx = None  # that row gets no gradient, and the padding token is often the EOS
+        if not (hasattr(embedding, "weight") and hasattr(head, "weight")):
+            raise InputError(f"{type(model).__name__} has no single token embedding and head. Choose another model.")
+        for table in (module for module in embedding.modules() if isinstance(module, nn.Embedding)):
+            table.padding_idx = None  # that row gets no gradient, and the padding token is often the EOS
         self.model = model
         self.vocab_size, self.max_seq_len = len(head.weight), max_seq_len
         self._block_kinds = shape.block_kinds(model)
-        model.set_output_embeddings(_Head(head, embedding, passes_through=_returns_the_heads_output(model)))
+        self._takes_our_attention = attention.takes_our_attention(model)
+        self._caps_scores = self._takes_our_attention and attention.caps_scores(model)
+        self._balancing_weight = experts.balancing_weight(model)
+        self._without_routing = {"output_router_logits": False} if experts.reports_routing(model) else {}
+        self._balancing_loss: Tensor | None = None
+        if type(head) is nn.Linear:  # and not one with an adapter
+            put_head(model, Head(head, embedding, returns_the_heads_output(model)))
         self.isolates_documents = isolates_documents
 
     @property  # type: ignore[override]
@@ -41,44 +47,90 @@ class HFNetwork(Network):
     def isolates_documents(self, isolates: bool) -> None:
         """The model keeps the attention that it trains with, which activation checkpointing runs again later."""
         self._isolates = isolates
-        choose_attention(self.model, isolates)
+        self._choose_attention(isolates)
+
+    def _choose_attention(self, isolates: bool) -> None:
+        if self._takes_our_attention:
+            attention.choose_attention(self.model, isolates or self._caps_scores)
 
     @property
-    def head(self) -> "_Head":
+    def head(self) -> Any:
         return self.model.get_output_embeddings()
 
+    @property
+    def holds_whole_logits(self) -> bool:  # type: ignore[override]
+        return not (isinstance(self.head, Head) and self.head.passes_through)
+
     def forward(self, input_ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Scores:
-        output = self._run(positions, input_ids=input_ids).logits
-        if self.head.passes_through:
+        with self._attending(input_ids, positions) as inputs:
+            is_balanced = self._balancing_weight and torch.is_grad_enabled()
+            output = self._balanced(inputs, targets) if is_balanced else self._run(**inputs).logits
+        if not self.holds_whole_logits:
             return head_loss(output, self.head.weight, targets, self.head.bias, by_token=self.token_losses)
         nll = logits_loss(output.float(), targets, self.token_losses)
         return Scores(nll, None if torch.is_grad_enabled() else (output.argmax(-1) == targets).sum())
 
     def logits(self, input_ids: Tensor, cache: "_Cache | None" = None, positions: Tensor | None = None) -> Tensor:
-        output = self._run(positions, input_ids=input_ids).logits if cache is None else self._continue(input_ids, cache)
-        return self.head.project(output) if self.head.passes_through else output
+        if cache is not None:
+            output = self._continue(input_ids, cache)
+        else:
+            with self._attending(input_ids, positions) as inputs:
+                if self._balancing_weight and torch.is_grad_enabled():
+                    output = self._balanced(inputs, targets=input_ids)
+                else:
+                    output = self._run(**inputs).logits
+        return output if self.holds_whole_logits else self.head.project(output)
 
-    def _run(self, positions: Tensor | None, use_cache: bool = False, **inputs: Any) -> Any:
-        choose_attention(self.model, isolates=positions is not None)
+    def auxiliary_losses(self) -> dict[str, Tensor]:
+        loss, self._balancing_loss = self._balancing_loss, None
+        return {} if loss is None else {"load_balancing": self._balancing_weight * loss}
+
+    @contextmanager
+    def _attending(self, input_ids: Tensor, positions: Tensor | None) -> Iterator[dict[str, Any]]:
+        """Sets the attention for a pass over whole rows, and gives the model's inputs."""
+        if positions is None and self._caps_scores:  # as one document a row, so that a GPU needs no table of scores
+            positions = torch.arange(input_ids.size(1), device=input_ids.device).expand_as(input_ids)
+        self._choose_attention(positions is not None)
         try:
-            isolating = {} if positions is None else isolating_inputs(self.model, positions)
-            return self.model(**inputs, **isolating, use_cache=use_cache)
+            yield {"input_ids": input_ids} | (
+                {} if positions is None else attention.isolating_inputs(self.model, positions)
+            )
         finally:
-            choose_attention(self.model, self._isolates)
+            self._choose_attention(self._isolates)
+
+    def _run(self, use_cache: bool = False, **inputs: Any) -> Any:
+        return self.model(**inputs, **self._without_routing, use_cache=use_cache)
+
+    def _balanced(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
+        """A pass in which the model computes its own balancing loss."""
+        real = {"attention_mask": experts.real_tokens(targets).long()}
+        with experts.with_mask_inside(self.model, inputs.get("attention_mask")):
+            output = self.model(**inputs | real, use_cache=False, output_router_logits=True)
+        self._balancing_loss = loss if isinstance(loss := output.get("aux_loss"), Tensor) else None
+        return output.logits
 
     def _continue(self, input_ids: Tensor, cache: "_Cache") -> Tensor:
         cache.ids = input_ids if cache.ids is None else torch.cat([cache.ids, input_ids], dim=1)
         # A model that keeps its state in another way reads everything again.
         unread = {"input_ids": input_ids, **cache.past} if cache.past else {"input_ids": cache.ids}
-        output = self._run(None, **unread, use_cache=True)
+        output = self._run(**unread, use_cache=True)
         cache.past = {name: output[name] for name in ("past_key_values", "cache") if name in output}  # by version
         return output.logits[:, -input_ids.size(1) :]
 
     def new_cache(self) -> "_Cache":
         return _Cache()
 
+    def narrow_windows(self) -> AbstractContextManager[int]:
+        return attention.narrow_windows(self.model)
+
+    def isolation_obstacle(self) -> str | None:
+        return attention.isolation_obstacle(self.model, self.max_seq_len)
+
+    def report(self) -> None:
+        experts.report(self.model)
+
     def embedding_parameters(self) -> list[nn.Parameter]:
-        return [*self.model.get_input_embeddings().parameters(), *self.head.parameters()]
+        return list(dict.fromkeys([*self.model.get_input_embeddings().parameters(), *self.head.parameters()]))
 
     def is_block(self, module: nn.Module) -> bool:
         return isinstance(module, self._block_kinds)
@@ -87,15 +139,11 @@ class HFNetwork(Network):
         return shape.flops_per_token(self.model, context) + 6 * self.head.weight.numel()
 
     def activation_bytes_per_token(self) -> int:
-        whole_logits = 0 if self.head.passes_through else 12 * self.vocab_size
+        whole_logits = 12 * self.vocab_size if self.holds_whole_logits else 0
         return shape.activation_bytes_per_token(self.model, self.max_seq_len) + whole_logits
 
     def gpu_activation_bytes_per_token(self, sizes: ElementSizes, is_compiled: bool) -> float:
         return shape.gpu_activation_bytes_per_token(self.model, self.max_seq_len, sizes, is_compiled)
-
-    @property
-    def holds_whole_logits(self) -> bool:  # type: ignore[override]
-        return not self.head.passes_through
 
     def save_architecture(self, folder: Path) -> None:
         self.model.config.save_pretrained(folder)
@@ -109,14 +157,16 @@ class HFNetwork(Network):
         if (folder / "generation_config.json").exists():
             self.model.generation_config = GenerationConfig.from_pretrained(folder)
 
+    def export_obstacle(self) -> str | None:
+        return adapters.merge_obstacle(self.model)
+
     def unmerged(self) -> Any:
-        """A copy of the model with its own kind of head, and any adapter as it is."""
+        """A copy of the model with its own kind of head and of linear layer, and any adapter as it is."""
         model = copy.deepcopy(self.model)
-        ours = model.get_output_embeddings()
-        head = nn.Linear(ours.weight.size(1), ours.weight.size(0), bias=ours.bias is not None, device="meta")
-        head.weight, head.bias = ours.weight, ours.bias
-        model.set_output_embeddings(head)
-        choose_attention(model, isolates=False)
+        if isinstance(self.head, Head):
+            put_head(model, model.get_output_embeddings().as_linear())
+        quantization.dequantize(model)
+        attention.choose_attention(model, isolates=False)
         return model.eval()
 
     def to_hf(self) -> Any:
@@ -127,56 +177,3 @@ class HFNetwork(Network):
 class _Cache:
     ids: Tensor | None = None
     past: Any = None
-
-
-class _Head(nn.Module):
-    """Stands in for the model's head. A tied weight is not its own, so no parameter has two names in a checkpoint.
-
-    If it `passes_through`, the model gives its hidden states as its logits, and the loss is taken in chunks.
-    """
-
-    def __init__(self, head: nn.Linear, embedding: nn.Module, passes_through: bool) -> None:
-        super().__init__()
-        self.passes_through = passes_through
-        self.tied_to = [embedding] if head.weight is embedding.weight else []
-        self.own_weight = None if self.tied_to else head.weight
-        self.bias = head.bias
-
-    @property
-    def weight(self) -> Any:
-        """Under this name, as some models ask their head for its dtype."""
-        return self.tied_to[0].weight if self.tied_to else self.own_weight
-
-    def project(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.weight, self.bias)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return hidden if self.passes_through else self.project(hidden)
-
-
-@torch.no_grad()
-def _returns_the_heads_output(model: Any) -> bool:
-    """Some models scale or cap their logits afterwards. Zeros stand in for any tensors on the meta device."""
-    head = model.get_output_embeddings()
-    absent = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if each.is_meta}
-    with torch.device("cpu"), _SkippingLinearLayers():
-        marker = torch.linspace(-200, 200, len(head.weight), dtype=head.weight.dtype).expand(1, 2, -1)
-        stand_ins = {name: torch.zeros((), dtype=each.dtype).expand(each.shape) for name, each in absent.items()}
-        inputs = {"input_ids": torch.zeros(1, 2, dtype=torch.long), "use_cache": False}
-        with head.register_forward_hook(lambda *_: marker.clone()):
-            try:
-                logits = functional_call(model.eval(), stand_ins, (), inputs).logits
-            except RuntimeError:
-                if any(isinstance(each, Tensor) and each.is_meta for m in model.modules() for each in vars(m).values()):
-                    return True  # it keeps tensors outside its buffers; only a plan builds those on the meta device
-                raise
-    return torch.equal(logits.float(), marker.float())
-
-
-class _SkippingLinearLayers(TorchFunctionMode):
-    """Makes linear layers give zeros, so that a pass through a model of any size takes no time."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) > 1:
-            return args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
-        return func(*args, **kwargs or {})

@@ -3,7 +3,8 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def load_hf_format(location: str, base: str | None, trust_remote_code: bool) -> 
     from composer_lm.models.hf.hub import HubModel, context_of, is_encoder
     from composer_lm.models.probes import can_isolate
 
-    with on_disk(location) as place:
+    with on_disk(location) as place, ExitStack() as stack:
         if Path(place, DESCRIPTION).exists() and not base:
             return read_classifier(Path(place), trust_remote_code), load_tokenizer(place)
         adapter, hub = None, HubModel(place, trust_remote_code=trust_remote_code)
@@ -53,6 +54,7 @@ def load_hf_format(location: str, base: str | None, trust_remote_code: bool) -> 
             adapter, settings = place, adapters.settings(place)
             name, revision = (base, None) if base else (settings.base_model_name_or_path, settings.revision)
             hub = HubModel(name, revision, trust_remote_code)
+            hub = stack.enter_context(import_module(HFCausalConfig.builder).in_hf_format(hub))  # it may be a run
         try:
             config = hub.config()
         except InputError as error:
@@ -62,8 +64,8 @@ def load_hf_format(location: str, base: str | None, trust_remote_code: bool) -> 
         tokenizer = load_tokenizer(place) if Path(place, "tokenizer.json").exists() else hub.tokenizer()
         context = context_of(config)
         options: dict[str, Any] = {
-            "vocab_size": min(vocab_size(tokenizer), config.vocab_size),
-            "pretrained_model_name_or_path": hub.name,
+            "vocab_size": min(vocab_size(tokenizer), config.get_text_config().vocab_size),
+            "pretrained_model_name_or_path": hub.location,
             "revision": hub.revision,
             "trust_remote_code": trust_remote_code,
         }
@@ -72,6 +74,7 @@ def load_hf_format(location: str, base: str | None, trust_remote_code: bool) -> 
                 raise InputError(f"{location} gives a text a score or several labels. Name one that chooses a label.")
             labels = [config.id2label[number] for number in range(config.num_labels)]
             options |= {"max_seq_len": min(context, tokenizer.model_max_length), "labels": labels, "pooling": "stock"}
+            options["text_pairs"] = getattr(config, "text_pairs", None)
             description = registry.models.load("hf_classifier")(**options)
         elif is_encoder(config) and not config.is_decoder and not config.is_encoder_decoder:
             raise InputError(

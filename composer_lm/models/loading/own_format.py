@@ -12,7 +12,7 @@ from composer_lm.recipe.places import Place
 from data_tools.common.errors import InputError
 
 DESCRIPTION = "classifier.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _WEIGHTS = "model.safetensors"
 
 

@@ -28,17 +28,23 @@ class Documents:
         dropout: float = 0.0,
         scale: float | None = None,
         bias: Tensor | None = None,
+        cap: float | None = None,
     ) -> Tensor:
         """All are (batch, head, time, feature). There may be fewer heads of keys and values than of queries.
 
         A `bias`, as (1, head, time, time), is added to each document's scores in the place of the causal mask.
+        With a `cap`, each score becomes cap · tanh(score / cap).
         """
         options: dict[str, Any] = {"scale": scale, "enable_gqa": q.size(1) != k.size(1)}
         # FlexAttention has no dropout, and on a CPU no backward pass.
         if self.blocks is None or bias is not None:
-            return self._one_by_one(q, k, v, bias, dropout_p=dropout, **options)
+            return self._one_by_one(q, k, v, bias, cap, dropout_p=dropout, **options)
         if dropout or q.size(-1) < _NARROWEST_HEAD:
+            if cap:
+                return capped_attention(q, k, v, visible(self.positions, self.window), dropout, scale, cap)
             return self.attend_through_mask(q, k, v, dropout, scale)
+        if cap:
+            options["score_mod"] = lambda score, row, head, query, key: cap * torch.tanh(score / cap)
         flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
         return flex(q, k, v, block_mask=self.blocks, **options)
 
@@ -54,7 +60,9 @@ class Documents:
         return starts.diff(append=starts.new_tensor([self.positions.numel()])).tolist()
 
     @torch.compiler.disable  # every batch has other lengths, and would be compiled anew
-    def _one_by_one(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+    def _one_by_one(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, cap: float | None, **options: Any
+    ) -> Tensor:
         parts = (x.transpose(1, 2).flatten(0, 1).split(self._lengths) for x in (q, k, v))
         mixed = []
         for document in zip(*parts, strict=True):
@@ -62,9 +70,26 @@ class Documents:
             band = None if bias is None else bias[..., : queries.size(2), : queries.size(2)]
             if self.window and queries.size(2) > self.window:
                 band = q.new_ones(queries.size(2), queries.size(2), dtype=torch.bool).tril().triu(1 - self.window)
-            attended = F.scaled_dot_product_attention(queries, keys, values, band, is_causal=band is None, **options)
+            if cap:
+                attended = capped_attention(queries, keys, values, band, options["dropout_p"], options["scale"], cap)
+            else:
+                attended = F.scaled_dot_product_attention(
+                    queries, keys, values, band, is_causal=band is None, **options
+                )
             mixed.append(attended.transpose(1, 2))
         return torch.cat(mixed, dim=1).view(*self.positions.shape, q.size(1), -1).transpose(1, 2)
+
+
+def capped_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None, cap: float
+) -> Tensor:
+    """Attention with soft-capped scores, which SDPA lacks. `mask` is as for SDPA; without one, it is causal."""
+    k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    scores = cap * torch.tanh(q @ k.mT * ((scale or q.size(-1) ** -0.5) / cap))
+    if mask is None:
+        mask = q.new_ones(q.size(2), k.size(2), dtype=torch.bool).tril(k.size(2) - q.size(2))
+    scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return F.dropout(scores.softmax(-1, torch.float32).type_as(v), dropout) @ v
 
 
 def visible(positions: Tensor, window: int | None = None) -> Tensor:

@@ -12,6 +12,7 @@ from data_tools.common.storage import is_url
 # The variable that holds, by the name of its folder, each set of examples that is to be tokenized when the job starts.
 EXAMPLES = "finetuning_examples"
 _DOWNLOADS = "download_retry download_timeout validate_hash keep_zip"
+_ID_TYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _ORDER = ["shuffle", "shuffle_seed", "shuffle_algo", "shuffle_block_size", "num_canonical_nodes", "epoch_size"]
 
 
@@ -50,9 +51,10 @@ def _loader(loader: Section, top: Section) -> None:
             loader.default(drop_last=False)
         _finetuning(dataset, top)
         return
-    dataset.replace("eos_token_id", "replaced by the tokenizer's EOS")
-    dataset.replace("token_encoding_type", "replaced by the type that the shards declare")
-    dataset.only("Documents end at the tokenizer's EOS. Remove it.", bos_token_id=None)
+    dataset.replace("token_encoding_type", "replaced by the type that the shards have")
+    dataset.replace(
+        "override_eos_token_id_mismatch_error override_bos_token_id_mismatch_error", "left out: the id is taken"
+    )
     streams = dataset / "streams"
     for stream in (streams / name for name in streams.values):
         stream.drop_nulls()
@@ -61,27 +63,51 @@ def _loader(loader: Section, top: Section) -> None:
 
 def _finetuning(dataset: Section, top: Section) -> None:
     values = dataset.values
-    if not isinstance(name := values.get("hf_name"), str) or is_url(name):
-        raise (dataset.place / "hf_name").error(
-            "examples must come from the hub or from local files. Name those, or convert yours with "
-            "`composer-lm convert` and give the shards to a `text` loader."
-        )
-    if not values.get("split"):
-        raise (dataset.place / "split").error("this key is required. Add it, as in `split: train`.")
     dataset.only(decoder_only_format=True, target_prompts="none", safe_load=False)
     dataset.replace("allow_pad_trimming pad_to_longest max_leftover_bins_to_keep auto_packing_replication", SPEED_ONLY)
-    examples: dict[str, Any] = {
-        "hf_name": values.pop("hf_name"),
-        "hf_kwargs": dataset.take("hf_kwargs").values,
-        "split": str(values.pop("split")).replace("-", "_"),
+    dataset.replace("eos_token_id bos_token_id", "left out: each example is one document")
+    shared: dict[str, Any] = {
         "preprocessing_fn": values.pop("preprocessing_fn", None),
         "last_response_only": dataset.choose("target_responses", {"last": True, "all": False}, "last"),
         "packed": values.pop("packing_ratio", 1) != 1,
     }
-    dataset.finish(_ORDER)
-    dataset.note("hf_name", "tokenized once into a cache; each example ends with a scored EOS, and a pair gets no BOS")
-    if examples["packed"]:
+    id_type = dataset.choose("token_encoding_type", {name: name for name in _ID_TYPES}, "int64")
+    streams = dataset / "streams"
+    parts = [streams / name for name in streams.values] or [dataset]
+    split = values.pop("split", None)
+    for part in parts:
+        part.drop_nulls()
+        part.replace(_DOWNLOADS, SPEED_ONLY)
+        named = "hf_name" if "hf_name" in part.values else "remote" if "remote" in part.values else "local"
+        examples = (
+            _from_the_hub(part, split) | shared if named == "hf_name" else _from_shards(part, split, id_type, shared)
+        )
+        part.finish(_ORDER if part is dataset else ["proportion", "repeat", "choose"])
+        part.note(named, "tokenized once into a cache; each example ends with a scored EOS, or with its turn's end")
+        folder = f"examples-{xxhash.xxh64_hexdigest(repr(examples))}"
+        (top / "variables").values.setdefault(EXAMPLES, {})[folder] = examples
+        part.values |= {"local": str(cache_folder() / folder), "split": "train"}
+    if streams.values:
+        dataset.replace("local", SPEED_ONLY)
+        dataset.finish([*_ORDER, "streams"])
+        values["split"] = "train"
+    if shared["packed"]:
         dataset.note("packing_ratio", "replaced by filling each row in order, so a batch's examples vary in number")
-    folder = f"examples-{xxhash.xxh64_hexdigest(repr(examples))}"
-    (top / "variables").values.setdefault(EXAMPLES, {})[folder] = examples
-    values |= {"local": str(cache_folder() / folder), "split": "train"}
+
+
+def _from_the_hub(dataset: Section, split: Any) -> dict[str, Any]:
+    if not isinstance(name := dataset.values.pop("hf_name"), str) or is_url(name):
+        raise (dataset.place / "hf_name").error(
+            "examples must come from the hub, from local files or from MDS shards. Name those, or convert yours with "
+            "`composer-lm convert` and give the shards to a `text` loader."
+        )
+    if not split:
+        raise (dataset.place / "split").error("this key is required. Add it, as in `split: train`.")
+    return {"hf_name": name, "hf_kwargs": dataset.take("hf_kwargs").values, "split": str(split).replace("-", "_")}
+
+
+def _from_shards(data: Section, split: Any, id_type: str, shared: dict[str, Any]) -> dict[str, Any]:
+    remote, local = data.values.pop("remote", None), data.values.pop("local", None)
+    if not isinstance(place := remote or local, str):
+        raise (data.place / "hf_name").error("no examples are named. Set this, or `local` or `remote` for MDS shards.")
+    return {"hf_name": place, "hf_kwargs": {}, "split": data.values.pop("split", split), "stored_as": id_type} | shared

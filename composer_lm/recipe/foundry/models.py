@@ -49,7 +49,7 @@ def translate_tokenizer(tokenizer: Section) -> None:
 
 
 def _hugging_face(model: Section) -> None:
-    model.replace("use_flash_attention_2 attn_implementation", _ATTENTION)
+    model.replace("use_flash_attention_2", _ATTENTION)
     model.replace("use_auth_token", "replaced by the login of the hub's client, or HF_TOKEN")
     model.replace("should_save_peft_only", "replaced by `composer-lm export --adapter`")
     model.only(load_in_8bit=False)
@@ -62,10 +62,7 @@ def _hugging_face(model: Section) -> None:
     if overrides.values.get("attn_config") == {}:
         del overrides.values["attn_config"]
     if (lora := model / "peft_config").values:
-        lora.only(bias="none", inference_mode=False, modules_to_save=None, use_dora=False)
-        lora.default(lora_alpha=8)
-        if not lora.values.get("target_modules"):
-            raise (lora.place / "target_modules").error("peft's own choice is not supported. Name the modules.")
+        lora.default(lora_alpha=8, target_modules=None)  # peft's defaults
 
 
 def _mpt(model: Section) -> None:

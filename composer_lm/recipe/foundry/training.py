@@ -1,10 +1,11 @@
 """Foundry's optimizers, callbacks, loggers and `fsdp_config`."""
 
+import re
+
 from composer_lm.recipe.foundry.section import SPEED_ONLY, Section
 
 _WEIGHT_DECAYS = {"decoupled_adamw": 1e-5, "decoupled_lionw": 0.0}
 _CALLBACK_FIXES = {
-    "hf_checkpointer": "Remove it, and run `composer-lm export` on any checkpoint.",
     "mono_checkpoint_saver": "Set fsdp_config.state_dict_type: full instead.",
     "load_checkpoint": "Set load_path instead.",
     "run_timeout": "Set max_wall_time instead.",
@@ -52,6 +53,35 @@ def translate_callbacks(callbacks: Section) -> None:
             generate.replace("temperature top_k top_p", SPEED_ONLY)
             generate.default(temperature=0)
         callbacks.values["generate"] = generate.values
+
+
+def translate_hf_checkpointer(top: Section) -> None:
+    """It becomes the export at the end of the run, in the folder that Foundry gives its last one."""
+    if "hf_checkpointer" not in (top / "callbacks").values:
+        return
+    saver = (top / "callbacks").take("hf_checkpointer")
+    saver.drop_nulls()
+    if not isinstance(folder := saver.values.pop("save_folder", None), str):
+        raise (saver.place / "save_folder").error("this key is required. Add it.")
+    saver.replace("save_interval", "replaced by one export, at the end. `composer-lm export --which N` makes others")
+    saver.replace("overwrite", "replaced: a run replaces only its own export")
+    saver.replace("flatten_imports register_wait_seconds", SPEED_ONLY)
+    saver.only(
+        "Register the export with MLflow yourself.", mlflow_registered_model_name=None, final_register_only=False
+    )
+    saver.replace("mlflow_logging_config", "left out: no model is registered")
+    dtype = saver.choose("precision", {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}, "float32")
+    steps = re.fullmatch(r"(\d+)ba", str(top.values.get("max_duration")))
+    name = str(saver.values.pop("huggingface_folder_name", "ba{batch}"))
+    path = f"{folder.rstrip('/')}/huggingface/{name.replace('{batch}', steps[1]) if steps else name}"
+    path = re.sub(r"(ba|ep)?\{\w+\}", "final", with_run_name(path, top.values["run_name"]))
+    saver.finish()
+    saver.note("save_folder", f"replaced by export_folder: {path}")
+    top.default(export_folder=path, export_dtype=dtype, export_which="last")
+
+
+def with_run_name(path: str, run_name: object) -> str:
+    return path.replace("{run_name}", str(run_name))
 
 
 def translate_loggers(loggers: Section) -> None:

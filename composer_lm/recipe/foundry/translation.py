@@ -18,6 +18,7 @@ from composer_lm.recipe.schema import Recipe
 log = logging.getLogger(__name__)
 
 Tree = dict[str, Any]
+FROM_FOUNDRY = "from_llm_foundry"  # the variable that marks a translated recipe
 
 
 def from_foundry(tree: Tree, written: Tree, root: Place) -> Tree:
@@ -27,6 +28,7 @@ def from_foundry(tree: Tree, written: Tree, root: Place) -> Tree:
     top = Section(deepcopy(tree), root)
     if top.values.get("variables") is None:
         top.values["variables"] = {}
+    (top / "variables").values[FROM_FOUNDRY] = True
     _name(top)
     _schedule(top)
     _checkpoints(top)
@@ -35,6 +37,7 @@ def from_foundry(tree: Tree, written: Tree, root: Place) -> Tree:
     translate_tokenizer(top / "tokenizer")
     translate_loaders(top)
     training.translate_optimizer(top / "optimizer")
+    training.translate_hf_checkpointer(top)
     training.translate_callbacks(top / "callbacks")
     training.translate_loggers(top / "loggers")
     training.translate_fsdp(top / "fsdp_config")
@@ -67,7 +70,7 @@ def _name(top: Section) -> None:
         if isinstance(path := values.get(key), str):
             if is_blank:  # as ${run_name} has been filled in
                 path = re.sub(r"(?<![^/])None(?![^/])", "{run_name}", path)
-            values[key] = path.replace("{run_name}", str(values["run_name"]))
+            values[key] = training.with_run_name(path, values["run_name"])
 
 
 def _schedule(top: Section) -> None:
@@ -94,7 +97,13 @@ def _checkpoints(top: Section) -> None:
     values = top.values
     top.replace("save_filename save_latest_filename", "replaced by this trainer's names for checkpoints")
     top.replace("only_composer_checkpoint spin_dataloaders", SPEED_ONLY)
-    top.only("Remove it, and run `composer-lm export`.", save_weights_only=False, only_hf_checkpoint=False)
+    top.only("Remove it, and run `composer-lm export`.", save_weights_only=False)
+    if values.get("only_hf_checkpoint"):
+        top.replace("only_hf_checkpoint", "left out: the export is made from a checkpoint, so those are saved too")
+        values["callbacks"] = {"hf_checkpointer": {"save_folder": values.get("save_folder")}} | (
+            top / "callbacks"
+        ).values
+    values.pop("only_hf_checkpoint", None)
     top.only(load_strict_model_weights=True, load_ignore_keys=None, save_ignore_keys=None)
     if re.search(r"\.pt(\.symlink)?$|\{rank\}", str(values.get("load_path"))):
         raise (top.place / "load_path").error(

@@ -61,10 +61,11 @@ def plan(
         assumptions.append("The streams count as one dataset, so their shares are neither shown nor checked.")
     if "seq_length_warmup" in recipe.algorithms:
         assumptions.append("Tokens and FLOPs count whole rows. With seq_length_warmup the run takes fewer.")
+    from composer_lm.models.network import weights_in
     from composer_lm.training.components import check_job
 
     (_, network), clock = check_job(job), job.clock
-    total = sum(p.numel() for p in network.parameters())
+    total = sum(weights_in(*named) for named in network.named_parameters())
     trainable = sum(p.numel() for p in network.parameters() if p.requires_grad)
     tokens, flops = clock.tokens(job.last_step), network.flops_per_token(clock.seq_len)
     rows = tokens / job.train.first.manifest.seq_len  # as the shards hold them

@@ -56,7 +56,11 @@ def assumed_job(
             (Store(folder) / split / INDEX).write(json.dumps({"version": 2, "shards": [{"samples": rows}]}).encode())
         manifest = Manifest(seq_len, "uint32", TokenizerInfo("assumed", "", vocab_size, 0), splits, {})
         if recipe.model.get("name") == "hf_classifier":
-            manifest, amount = replace(manifest, kind="labelled", labels=["0", "1"]), f"2 classes in {amount}"
+            weights = recipe.model.get("class_weights")
+            labels = list(dict.fromkeys([*map(str, weights if isinstance(weights, dict) else ()), "0", "1"]))
+            counted = {name: replace(split, label_counts=[1] * len(labels)) for name, split in splits.items()}
+            manifest = replace(manifest, kind="labelled", labels=labels, splits=counted)
+            amount = f"{len(labels)} classes in {amount}"
         manifest.write(Store(folder))
         loaders = {key: _reading(value, folder) for key, value in recipe}
         phases = [phase.model_copy(update={"streams": {}}) for phase in recipe.phases]
