@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 LATEST ?= .venv-latest
 READY := .venv/.ready
+QUICK := not faults and not rehearsal and not conformance
 
-.PHONY: setup demo test test-faults test-latest rehearse gpu-check lint
+.PHONY: setup demo test test-faults test-latest conformance rehearse gpu-check lint
 
 setup: $(READY)
 
@@ -21,7 +22,7 @@ demo: setup
 
 # One thread for each test process: the models are tiny, and the cores are shared.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m 'not faults and not rehearsal'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m '$(QUICK)'
 
 test-faults: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m faults
@@ -30,7 +31,11 @@ test-faults: setup
 test-latest: setup
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(LATEST)
 	$(BIN)/uv pip install --quiet --python $(LATEST) --compile-bytecode --upgrade --overrides latest.txt -e '.[dev]'
-	OMP_NUM_THREADS=1 $(LATEST)/bin/pytest -q -n 2 --dist loadfile -m 'not faults and not rehearsal'
+	OMP_NUM_THREADS=1 $(LATEST)/bin/pytest -q -n 2 --dist loadfile -m '$(QUICK)'
+
+# Every causal architecture of transformers, made tiny. `python -m tests.conformance.table` writes docs/architectures.md.
+conformance: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m conformance tests/conformance
 
 # The large recipes on a simulated H100. FULL=1 cuts no layers, and prints the table in docs/gpu.md.
 rehearse: setup

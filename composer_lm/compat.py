@@ -285,6 +285,11 @@ def no_init_weights() -> AbstractContextManager[Any]:
     return getattr(modeling_utils, "init", modeling_utils).no_init_weights()  # it moved in version 5
 
 
+def class_for(auto_class: Any, config: Any) -> Any:
+    """The class that one of transformers' Auto classes would build, if it has one. It offers no public way to ask."""
+    return auto_class._model_mapping.get(type(config), None)
+
+
 def attention_of(model: Any) -> str:
     """transformers has no public way to ask which attention a model has settled on."""
     return model.config.get_text_config()._attn_implementation

@@ -172,7 +172,7 @@ class Network(Trainable):
         from transformers import GenerationConfig
 
         model, eos, bos = self.to_hf(), tokenizer.eos_token_id, bos_id(tokenizer)
-        generation = model.generation_config
+        generation = model.generation_config or GenerationConfig()
         if getattr(model.config.get_text_config(), "eos_token_id", None) is None:
             for config in (model.config.get_text_config(), generation):
                 # Without a BOS, every document follows an EOS in training.

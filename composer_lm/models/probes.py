@@ -1,11 +1,14 @@
 """Trying a model on a few tokens, to refuse one that would train wrongly."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from composer_lm.models.network import Network
 from data_tools.common.errors import InputError
 
+_FAILURES = (RuntimeError, ValueError, TypeError, LookupError, AssertionError, AttributeError, StopIteration)
 _SHORT = 5  # tokens in a probe's first document. No chunk is that long, so the second starts inside one
 
 
@@ -39,9 +42,25 @@ def can_isolate(network: Network) -> bool:
         try:
             rows = (torch.cat([earlier, second], 1) for earlier in (first, other))
             packed, beside_another = (network.logits(row, positions=positions)[:, short:] for row in rows)
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+        except _FAILURES:
             return False
     return distance(packed, beside_another) <= _rounding(alone) / 100 and distance(packed, alone) <= _rounding(alone)
+
+
+@torch.no_grad()
+def is_cache_exact(network: Network, cache: Any) -> bool:
+    """Whether a text that is continued token by token, past every window, has the logits that it has as a whole."""
+    was_training = network.training
+    with network.narrow_windows() as widest:
+        ids = _documents(network, min(widest + 4, network.max_seq_len))[0][:1].to(next(network.parameters()).device)
+        pieces = ids.tensor_split(list(range(max(1, ids.size(1) - _SHORT), ids.size(1))), dim=1)
+        try:
+            whole = network.eval().logits(ids)
+            return distance(whole, torch.cat([network.logits(piece, cache) for piece in pieces], 1)) <= _rounding(whole)
+        except _FAILURES:
+            return False
+        finally:
+            network.train(was_training)
 
 
 def _documents(network: Network, *lengths: int) -> tuple[Tensor, ...]:

@@ -1,5 +1,6 @@
 """Holds one architecture against plain transformers with eager attention."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,7 @@ class Verdict:
     isolates: bool = False
     balances: bool = False
     reason: str = ""  # why it is refused, or could not be tested
+    is_tested: bool = True
 
 
 def compare(kind, folder):
@@ -35,7 +37,8 @@ def compare(kind, folder):
         plain = _plain(folder / "base")
         _logits(plain, IDS)
     except Exception as error:
-        return Verdict(False, reason=f"not tested: {type(error).__name__}: {' '.join(str(error).split())[:150]}")
+        missing = re.search(r"requires the (\S+) library", str(error))
+        return Verdict(False, reason=f"it needs {missing[1]}" if missing else type(error).__name__, is_tested=False)
     try:
         network = _ours(folder / "base", isolates=False)
     except InputError as error:
@@ -55,7 +58,15 @@ def compare(kind, folder):
 def _plain(folder):
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
     model.get_input_embeddings().padding_idx = None
+    if model.config.model_type == "moshi":  # whose eager attention is causal only if it is given a mask
+        model.register_forward_pre_hook(_with_a_mask, with_kwargs=True)
+    for layer in (layer for layer in model.modules() if hasattr(layer, "recurrent_states")):  # RecurrentGemma's
+        layer.register_forward_pre_hook(lambda layer, _: setattr(layer, "recurrent_states", None))
     return model
+
+
+def _with_a_mask(model, args, given):
+    return args, given | {"attention_mask": torch.ones_like(given["input_ids"])}
 
 
 def _logits(model, ids):
@@ -85,7 +96,9 @@ def _assert_same_training(network, plain, lengths):
         assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
     found, expected = _gradients(ours, network.model), _gradients(theirs, plain)
     for name in expected.keys() | found.keys():
-        assert_close(found[name], expected[name], rtol=1e-3, atol=1e-4 * max(1, float(expected[name].abs().max())), msg=name)
+        assert_close(
+            found[name], expected[name], rtol=1e-3, atol=1e-4 * max(1, float(expected[name].abs().max())), msg=name
+        )
     return bool(terms)
 
 

@@ -1,7 +1,8 @@
 """Every causal architecture of the installed transformers, made tiny by shrinking its default configuration."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from data_tools.tokenizing.vocabularies import byte_tokenizer
@@ -23,13 +24,13 @@ _SIZES = {
     "num_decoder_attention_heads num_encoder_attention_heads rotary_dim qk_rope_head_dim qk_nope_head_dim "
     "num_local_experts num_experts n_routed_experts moe_num_experts linear_num_value_heads",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_encoder_layers "
-    "num_key_value_heads kv_n_heads num_experts_per_tok moe_top_k moe_topk depth linear_num_key_heads",
+    "num_key_value_heads kv_n_heads num_experts_per_tok moe_top_k moe_topk moe_k num_experts_per_token depth linear_num_key_heads",
     1: "n_group topk_group pad_token_id first_k_dense_replace n_shared_experts",
     WINDOW: "sliding_window attention_chunk_size window_size attention_window_size",
     CONTEXT: "max_position_embeddings n_positions max_seq_len max_target_positions context_length",
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
     EOS: "eos_token_id bos_token_id decoder_start_token_id",
-    }
+}
 _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()} | {
     "is_decoder": True,
     "initializer_range": 0.2,
@@ -41,13 +42,41 @@ _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.spli
     "no_rope_layer_interval": 2,
 }
 _UNSET_TOO = {"head_dim", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok", "n_shared_experts"}
+_SAVED_WHOLE = ("emu3", "llama4", "mllama")  # the causal model is only the text part of what their makers publish
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_chunk_size": 8}
-_LATENT = {"num_key_value_heads": 4, "head_dim": 4}
 # Where sizes must fit each other in a way of the architecture's own.
 _OWN = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
-    "dbrx": {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8, "rope_theta": 1e4}},
-    "deepseek_v3": _LATENT,
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 8, "rope_theta": 1e4},
+        "ffn_config": {"ffn_hidden_size": 48, "moe_top_k": 2},
+    },
+    "emu3": {
+        "vocabulary_map": {},
+        "vq_config": {
+            "base_channels": 32,
+            "channel_multiplier": [1],
+            "num_res_blocks": 1,
+            "attn_resolutions": [],
+            "codebook_size": 8,
+            "hidden_size": 32,
+        },
+    },
+    "jetmoe": {"output_router_logits": not transformers.__version__.startswith("4.")},  # there it fails on them
+    "mllama_text_model": {"cross_attention_layers": [1], "rope_scaling": {"rope_type": "default"}},
+    "moshi": {"sliding_window": CONTEXT},  # as published. transformers applies a shorter one only to padded batches
+    "phi4_multimodal": {
+        "vision_config": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4},
+        "audio_config": {
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "num_blocks": 1,
+            "num_attention_heads": 4,
+            "ext_pw_out_channel": 32,
+            "depthwise_seperable_out_channel": 32,
+            "nemo_conv_channels": 32,
+        },
+    },
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
     "gemma3n_text": {
@@ -66,8 +95,14 @@ _OWN = {
     "xlm": {"causal": True},
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"num_hidden_layers": 4, "attn_layer_period": 2, "attn_layer_offset": 0, "use_mamba_kernels": False,
-              "attention_hidden_size": 64, "attention_head_dim": 16},
+    "zamba": {
+        "num_hidden_layers": 4,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 0,
+        "use_mamba_kernels": False,
+        "attention_hidden_size": 64,
+        "attention_head_dim": 16,
+    },
     "zamba2": {"layers_block_type": ["mamba", "hybrid"], "chunk_size": 8},
 }
 
@@ -76,7 +111,7 @@ def _shrunk(config):
     """The arguments for a tiny configuration of this class. What is left out is derived from them again."""
     values = {}
     for name, value in config.to_dict().items():
-        part = getattr(config, name, None)
+        part = vars(config).get(name)
         if isinstance(part, PretrainedConfig):
             values[name] = _shrunk(part) | ({"model_type": part.model_type} if part.model_type else {})
         elif name in _SETTINGS and (value is not None or name in _UNSET_TOO):
@@ -85,18 +120,21 @@ def _shrunk(config):
             values[name] = 0.0
     if hasattr(config, "use_sliding_window"):
         values["sliding_window"] = WINDOW
+    if "kv_lora_rank" in values:  # latent attention has a key for each head, of which a part is turned
+        values |= {"num_key_value_heads": 4, "head_dim": 4}
     return values | _OWN.get(config.model_type, {})
 
 
 def write_tiny(kind, folder):
     """Save the model with a tokenizer of bytes. All its weights are random, also those that usually start at 0 or 1."""
     config = AutoConfig.for_model(kind, **_shrunk(AutoConfig.for_model(kind)))
+    auto_class = AutoModelForImageTextToText if kind in _SAVED_WHOLE else AutoModelForCausalLM
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(config).num_parameters()
+        size = auto_class.from_config(config).num_parameters()
     if size > _LARGEST:
         raise MemoryError(f"it still has {size:,} parameters")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = auto_class.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.nan_to_num_(0, 0, 0).clamp_(-3, 3).add_(torch.randn_like(parameter), alpha=0.05)

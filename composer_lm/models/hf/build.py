@@ -68,12 +68,13 @@ def start(options: HFCausalConfig, origin: Origin, hub: HubModel | None = None) 
     network = _finish(options, model, adapter, True, weights)
     with _running(hub.name):
         check_attention(network, hub.name, options.isolate_documents)
+    network.check_balancing()
     return network
 
 
 def hub_of(options: HFCausalConfig) -> HubModel:
-    name = options.pretrained_model_name_or_path
-    return HubModel(name, options.revision, options.trust_remote_code, _attention(options))
+    name, is_type = options.model_type or options.pretrained_model_name_or_path, bool(options.model_type)
+    return HubModel(name, options.revision, options.trust_remote_code, _attention(options), is_model_type=is_type)
 
 
 def _attention(options: HFCausalConfig) -> str | None:
@@ -136,7 +137,7 @@ def _finish(
         quantization.quantize(shape.blocks_of(model), has_weights)
     for tower in towers(model):
         tower.requires_grad_(False)
-    with _running(options.pretrained_model_name_or_path):
+    with _running(options.model_type or options.pretrained_model_name_or_path):
         network = HFNetwork(model, options.max_seq_len, options.isolate_documents)
     if options.trains == "embeddings":
         network.requires_grad_(False)

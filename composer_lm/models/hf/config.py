@@ -34,11 +34,13 @@ class HFCausalConfig(PretrainedByModule):
         attn_implementation: `eager` is the model's own plain attention. All the others mean torch's fused kernels,
             which are the default where the model can take them.
         load_in_4bit: QLoRA: keep the frozen linear layers of the blocks in 4 bits.
+        model_type: With `pretrained: false`, in place of a name: an architecture of transformers, such as `mixtral`.
+            Its default configuration is the one that `config_overrides` changes.
     """
 
     vocab_size: PositiveInt
     max_seq_len: PositiveInt
-    pretrained_model_name_or_path: str
+    pretrained_model_name_or_path: str = ""
     revision: str | None = None
     pretrained: bool = True
     config_overrides: dict[str, Any] | None = None
@@ -54,10 +56,17 @@ class HFCausalConfig(PretrainedByModule):
         None
     )
     load_in_4bit: bool = False
+    model_type: str | None = None
 
     builder = "composer_lm.models.loading.base_model"
 
     def __post_init__(self) -> None:
+        if bool(self.pretrained_model_name_or_path) == bool(self.model_type):
+            raise ValueError(
+                "it requires pretrained_model_name_or_path or, for a new model, model_type. Give one of them."
+            )
+        if self.model_type and (self.pretrained or self.revision):
+            raise ValueError("a model_type has neither weights nor revisions. Set pretrained: false, and no revision.")
         for method in ("focus", "wechsel"):
             if getattr(self, method) and self.embedding_init != method:
                 raise ValueError(f"`{method}` has no effect without embedding_init: {method}. Set that, or remove it.")

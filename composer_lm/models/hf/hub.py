@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from composer_lm import compat
 from data_tools.common.errors import InputError, did_you_mean
@@ -45,6 +46,15 @@ def rebuilt(kind: Any, folder: Path, made_from: str, trust_remote_code: bool, at
     return hub.new(kind, config, is_initialised=False)
 
 
+def _with_one_text_config(model: Any) -> Any:
+    """A nested model's layers may have been given a copy of its text configuration. A change must reach them."""
+    text = model.config.get_text_config()
+    for name in [name for name, part in vars(model.config).items() if part is text]:
+        held = (module.config for module in model.modules() if type(getattr(module, "config", None)) is type(text))
+        setattr(model.config, name, next(held, text))
+    return model
+
+
 @dataclass(frozen=True)
 class HubModel:
     name: str
@@ -52,6 +62,7 @@ class HubModel:
     trust_remote_code: bool = False
     attention: str | None = None  # transformers' `attn_implementation`
     folder: str | None = None  # a copy to read in its place
+    is_model_type: bool = False  # whether the name is that of an architecture, with its default configuration
 
     def __post_init__(self) -> None:
         if self.revision and Path(self.location).is_dir():
@@ -59,13 +70,19 @@ class HubModel:
 
     def config(self, overrides: dict[str, Any] | None = None) -> Any:
         folder = Path(self.location)
-        if folder.is_dir() and not (folder / "config.json").exists():
+        if self.is_model_type and self.name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            guess = did_you_mean(self.name, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+            raise InputError(f"transformers has no causal model_type '{self.name}'. {guess}")
+        if not self.is_model_type and folder.is_dir() and not (folder / "config.json").exists():
             raise InputError(
                 f"{self.name} holds no config.json, so it is not a Hugging Face model. If it is an adapter, "
                 f"make one with `composer-lm export {self.name} --out DIR`, and name that."
             )
         with self._explaining():
-            config = AutoConfig.from_pretrained(self.location, **self._options)
+            if self.is_model_type:
+                config = AutoConfig.for_model(self.name)
+            else:
+                config = AutoConfig.from_pretrained(self.location, **self._options)
             if not overrides:
                 return config
             values = self._overridden(config, overrides)
@@ -73,7 +90,8 @@ class HubModel:
 
     def _overridden(self, config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
         """A setting that only a nested text configuration has goes to that one."""
-        values, text = config.to_diff_dict(), config.get_text_config()
+        # An architecture's defaults are left out, so that those that follow from others, such as head_dim, do so anew.
+        values, text = {} if self.is_model_type else config.to_diff_dict(), config.get_text_config()
         nested = {key: value for key, value in overrides.items() if hasattr(text, key) and key not in vars(config)}
         if nested and (place := next((name for name, part in vars(config).items() if part is text), None)):
             values[place] = self._overridden(text, nested)
@@ -96,25 +114,34 @@ class HubModel:
 
     def new(self, kind: Any, config: Any, *, is_initialised: bool = True) -> Any:
         """A model with new weights. `kind` is one of transformers' Auto classes."""
+        text = config.get_text_config()
+        if getattr(compat.class_for(kind, config), "config_class", None) is type(text):
+            config = text  # as `from_pretrained` does for Llama 4, whose causal model is its text part
         with self._explaining(), nullcontext() if is_initialised else compat.no_init_weights():
             model = kind.from_config(
                 config, trust_remote_code=self.trust_remote_code, torch_dtype=torch.float32, **self._attending
             )
         model.tie_weights()
-        return model
+        return _with_one_text_config(model)
 
     def load(self, kind: Any, config: Any, dtype: Any, may_lack: str = "^$") -> Any:
         """transformers fills missing weights at random. Only those whose names match `may_lack` may be made so."""
-        options = {"output_loading_info": True, "ignore_mismatched_sizes": True, **self._options, **self._attending}
+        options = {"output_loading_info": True, **self._options, **self._attending}
+        read = partial(kind.from_pretrained, self.location, config=config, torch_dtype=dtype, **options)
         with self._explaining():
-            model, found = kind.from_pretrained(self.location, config=config, torch_dtype=dtype, **options)
+            try:
+                model, found = read(ignore_mismatched_sizes=may_lack != "^$")  # which Bamba and others cannot load with
+            except RuntimeError as error:
+                if "mismatch" not in str(error):
+                    raise
+                model, found = read(ignore_mismatched_sizes=True)
         drawn = [*found["missing_keys"], *(key if isinstance(key, str) else key[0] for key in found["mismatched_keys"])]
         if missing := sorted(name for name in drawn if not re.search(may_lack, name)):
             raise InputError(
                 f"{self.name} has no weights that fit {missing[0]} and {len(missing) - 1} more, so it is not a whole "
                 f"{type(model).__name__}. Choose another model, or check config_overrides."
             )
-        return model
+        return _with_one_text_config(model)
 
     @property
     def location(self) -> str:

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
+from composer_lm import compat
 from composer_lm.models.hf import adapters, attention, experts, quantization, shape
 from composer_lm.models.hf.head import Head, put_head, returns_the_heads_output
 from composer_lm.models.network import ElementSizes, Network, Scores
 from composer_lm.models.ops.head_loss import head_loss, logits_loss
+from composer_lm.models.probes import is_cache_exact
 from data_tools.common.errors import InputError
 
 
@@ -25,6 +27,10 @@ class HFNetwork(Network):
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         if not (hasattr(embedding, "weight") and hasattr(head, "weight")):
             raise InputError(f"{type(model).__name__} has no single token embedding and head. Choose another model.")
+        if type(model).__module__.startswith("transformers.") and not compat.class_for(
+            AutoModelForCausalLM, model.config
+        ):
+            raise InputError(f"transformers cannot load a saved {type(model).__name__} again. Choose another model.")
         for table in (module for module in embedding.modules() if isinstance(module, nn.Embedding)):
             table.padding_idx = None  # that row gets no gradient, and the padding token is often the EOS
         self.model = model
@@ -35,6 +41,9 @@ class HFNetwork(Network):
         self._balancing_weight = experts.balancing_weight(model)
         self._without_routing = {"output_router_logits": False} if experts.reports_routing(model) else {}
         self._balancing_loss: Tensor | None = None
+        self._has_exact_cache: bool | None = None
+        # RecurrentGemma's layers would carry the state of one pass, with its batch size and its graph, into the next.
+        self._remembering = [layer for layer in model.modules() if hasattr(layer, "recurrent_states")]
         if type(head) is nn.Linear:  # and not one with an adapter
             put_head(model, Head(head, embedding, returns_the_heads_output(model)))
         self.isolates_documents = isolates_documents
@@ -91,6 +100,8 @@ class HFNetwork(Network):
         if positions is None and self._caps_scores:  # as one document a row, so that a GPU needs no table of scores
             positions = torch.arange(input_ids.size(1), device=input_ids.device).expand_as(input_ids)
         self._choose_attention(positions is not None)
+        for layer in self._remembering:
+            layer.recurrent_states = None
         try:
             yield {"input_ids": input_ids} | (
                 {} if positions is None else attention.isolating_inputs(self.model, positions)
@@ -111,6 +122,9 @@ class HFNetwork(Network):
 
     def _continue(self, input_ids: Tensor, cache: "_Cache") -> Tensor:
         cache.ids = input_ids if cache.ids is None else torch.cat([cache.ids, input_ids], dim=1)
+        if not cache.is_used:
+            with self._attending(cache.ids, None) as inputs:
+                return self._run(**inputs).logits[:, -input_ids.size(1) :]
         # A model that keeps its state in another way reads everything again.
         unread = {"input_ids": input_ids, **cache.past} if cache.past else {"input_ids": cache.ids}
         output = self._run(**unread, use_cache=True)
@@ -118,7 +132,10 @@ class HFNetwork(Network):
         return output.logits[:, -input_ids.size(1) :]
 
     def new_cache(self) -> "_Cache":
-        return _Cache()
+        """Where transformers' cache fails a probe, as for some architectures, the whole text is read for each token."""
+        if self._has_exact_cache is None:
+            self._has_exact_cache = is_cache_exact(self, _Cache())
+        return _Cache(is_used=self._has_exact_cache)
 
     def narrow_windows(self) -> AbstractContextManager[int]:
         return attention.narrow_windows(self.model)
@@ -128,6 +145,21 @@ class HFNetwork(Network):
 
     def report(self) -> None:
         experts.report(self.model)
+
+    def check_balancing(self) -> None:
+        """Some versions of transformers fail to compute some architectures' balancing loss."""
+        if not self._balancing_weight:
+            return
+        ids = torch.zeros(1, 2, dtype=torch.long)
+        try:
+            with torch.no_grad(), self.eval()._attending(ids, None) as inputs:
+                self._balanced(inputs, ids)
+        except (AttributeError, RuntimeError, TypeError) as error:
+            raise InputError(
+                f"transformers cannot compute the balancing loss of {type(self.model).__name__} ({error}). Upgrade it, "
+                "or set model.config_overrides.output_router_logits=false."
+            ) from None
+        self._balancing_loss = None
 
     def embedding_parameters(self) -> list[nn.Parameter]:
         return list(dict.fromkeys([*self.model.get_input_embeddings().parameters(), *self.head.parameters()]))
@@ -177,3 +209,4 @@ class HFNetwork(Network):
 class _Cache:
     ids: Tensor | None = None
     past: Any = None
+    is_used: bool = True

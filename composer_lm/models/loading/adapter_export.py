@@ -10,7 +10,14 @@ from transformers import AutoModelForCausalLM
 from composer_lm.models.hf import adapters, quantization, shape, vocabulary
 from composer_lm.models.hf.hub import HubModel
 from composer_lm.models.loading.base_model import in_hf_format
-from composer_lm.models.loading.exports import Logits, cast_files, check_files, logits_of_plain
+from composer_lm.models.loading.exports import (
+    Logits,
+    cast_files,
+    check_files,
+    exact_attention,
+    logits_of_plain,
+    runs_own_code,
+)
 from composer_lm.models.loading.trained import Trained
 from data_tools.common.errors import InputError, import_extra
 
@@ -32,7 +39,9 @@ def write_adapter(trained: Trained, folder: Path, dtype: str) -> str:
         )
     adapters.save(network.unmerged(), folder)
     settings = network.model.peft_config["default"]
-    hub = HubModel(settings.base_model_name_or_path, settings.revision, bool(options.get("trust_remote_code")), "eager")
+    hub = HubModel(
+        settings.base_model_name_or_path, settings.revision, runs_own_code(network), exact_attention(network)
+    )
     if cause := _why_unreadable(hub):
         log.warning(f"The adapter is not checked, as its base cannot be read. {cause}")
         cast_files(folder, dtype)

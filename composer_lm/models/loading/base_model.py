@@ -34,7 +34,7 @@ def start(options: HFCausalConfig, origin: Origin) -> HFNetwork:
 @contextmanager
 def in_hf_format(hub: HubModel) -> Iterator[HubModel]:
     """The same model where transformers can read it. A run is exported to a folder that lasts for the context."""
-    if is_hf_format(hub.name):
+    if hub.is_model_type or is_hf_format(hub.name):
         with on_disk(hub.name) as folder:
             yield replace(hub, folder=folder)
         return

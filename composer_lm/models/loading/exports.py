@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from composer_lm.models.hf.attention import caps_scores
 from composer_lm.models.hf.hub import HubModel
+from composer_lm.models.hf.network import HFNetwork
 from composer_lm.models.loading.own_format import DESCRIPTION, read_classifier
 from composer_lm.models.network import Network
 from composer_lm.models.probes import distance
@@ -84,12 +86,21 @@ def _difference(expected: Tensor, found: Tensor, is_rounded: bool) -> float:
 
 def _loaded(network: Any, folder: Path) -> Logits:
     if (folder / DESCRIPTION).exists():
-        return _logits_of(read_classifier(folder, trust_remote_code=True))
-    # Any code in the folder is that of the network, which has run already. Eager attention leaves nothing out.
-    hub = HubModel("the export", trust_remote_code=True, attention="eager", folder=str(folder))
+        return _logits_of(read_classifier(folder, runs_own_code(network)))
+    hub = HubModel("the export", None, runs_own_code(network), exact_attention(network), str(folder))
     if isinstance(network, Network):
         return logits_of_plain(hub.load(AutoModelForCausalLM, hub.config(), torch.float32), use_cache=False)
     return logits_of_plain(hub.load(AutoModelForSequenceClassification, hub.config(), torch.float32))
+
+
+def runs_own_code(network: Any) -> bool:
+    """Whether the network has been trusted to run code that came with its model. Only then is its export."""
+    return any(type(module).__module__.startswith("transformers_modules") for module in network.modules())
+
+
+def exact_attention(network: Any) -> str | None:
+    """The attention with which plain transformers computes all that the network does. None for its default."""
+    return "eager" if isinstance(network, HFNetwork) and caps_scores(network.model) else None
 
 
 def logits_of_plain(model: Any, **options: Any) -> Logits:
