@@ -88,7 +88,7 @@ def test_generation_is_greedy_unless_it_samples():
         ("train_loader.dataset.max_seq_len=16", "equal"),
         ("train_loader.dataset.batching_method=stratified", "not supported"),
         ("optimizer.name=clip_lion", "decoupled_lionw"),
-        ("callbacks.hf_checkpointer={save_folder: x}", "composer-lm export"),
+        ("callbacks.hf_checkpointer={save_folder: x, mlflow_registered_model_name: y}", "with MLflow"),
         ("fsdp_config.activation_cpu_offload=true", "activation_checkpointing"),
     ],
 )

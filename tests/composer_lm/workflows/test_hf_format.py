@@ -51,8 +51,10 @@ def test_an_export_and_its_adapter_score_packed_documents_as_the_run_did(base):
     for adapter in (False, True):
         export("run", "exported", overwrite=True, adapter=adapter)
         assert score("exported", "packed")["val/loss"] == pytest.approx(loss, abs=1e-5)
-    with pytest.raises(InputError, match="composer-lm export run"):
-        bases.adapt("run", "packed", "next", *ONE_STEP)
+    bases.adapt("run", "packed", "next", "model.peft_config={r: 2}", "eval_first=true", *ONE_STEP)
+    assert runs.series("next", "val/loss")[0] == pytest.approx(loss, abs=1e-5)
+    export("next", "on-a-run", adapter=True)
+    assert score("on-a-run", "packed")["val/loss"] == pytest.approx(runs.series("next", "val/loss")[-1], abs=1e-5)
 
 
 def test_a_published_model_scores_each_exchange_alone(base):

@@ -10,6 +10,7 @@ import pytest
 from data_tools.common.errors import InputError
 from data_tools.output.inspection import read_documents
 from data_tools.pipeline import convert
+from tests.data_tools.converting import run
 
 ROWS = [
     {"text": f"{label} text {n}", "label": label}
@@ -102,3 +103,38 @@ def test_a_label_that_only_a_later_input_has_is_reported(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("data_tools"), "propagate", True)
     converted(save("rows.jsonl", ROWS), save("more.jsonl", [{"text": "new", "label": "bb"}]))
     assert "none of their rows is held out: bb." in caplog.text
+
+
+def convert_labels(tmp_path, out, labels):
+    with (tmp_path / "labels.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *((f"text {n}", label) for n, label in enumerate(labels))])
+    return run(tmp_path / "labels.csv", out, label_field="label", val_fraction=0)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([n / 200 for n in range(200)], "labels are scores"),
+        ([f"0,{n}" for n in range(1, 200)], "labels are scores"),
+        (["a", "['a', 'b']"], "line 3: .* a list"),
+        (["a", "[3]"], "line 3: .* a list"),
+    ],
+)
+def test_scores_and_lists_are_no_classes(tmp_path, out, labels, message):
+    with pytest.raises(InputError, match=message):
+        convert_labels(tmp_path, out, labels)
+
+
+@pytest.mark.parametrize(
+    ("labels", "warning"),
+    [
+        (["Card lost", "card_lost", "other"], "'Card lost' and 'card_lost'"),
+        (["1", "1.0", "2"], "'1' and '1.0'"),
+        (["a", "b", "a|b"], "looks like a list"),
+        (["1", "1.5", "2"], "no order among them"),
+        (["-1", "1", "+", "-", "[spam]"], None),
+    ],
+)
+def test_labels_that_may_not_be_meant_as_they_are_get_a_warning(tmp_path, out, notes, labels, warning):
+    assert len(convert_labels(tmp_path, out, labels * 4).labels) == len(labels)
+    assert warning in notes.text if warning else "WARNING" not in notes.text

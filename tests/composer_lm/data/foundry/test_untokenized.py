@@ -126,3 +126,58 @@ def test_a_plan_tokenizes_no_text_and_is_exact_once_a_run_has(pretraining):
     scored([*pretraining, "eval_loader=null"])
     assert plan(FOUNDRY, pretraining)["steps_per_epoch"] == 64 * 128 / (4 * 32)
     assert len(list(Path("cache").rglob("manifest.json"))) == 1
+
+
+def write_mds(folder, columns, rows):
+    with MDSWriter(out=folder, columns=columns) as out:
+        for row in rows:
+            out.write(row)
+
+
+@pytest.mark.parametrize("id_type", ["int64", "uint16"])
+def test_older_shards_hold_their_tokens_as_bytes(pretraining, id_type):
+    rows = np.arange(40, 168).reshape(4, 32)
+    write_mds("shards/train", {"tokens": "bytes"}, [{"tokens": row.astype(id_type).tobytes()} for row in rows])
+    assert scored([*pretraining, "eval_loader=null"]) == rows[:, 1:].tolist()
+
+
+@pytest.mark.parametrize(("key", "start"), [("eos_token_id", 11), ("bos_token_id", 10)])
+def test_the_datasets_token_ids_say_where_documents_meet(pretraining, key, start):
+    write_mds("shards/train", {"tokens": "ndarray:int32"}, [{"tokens": np.arange(32, dtype=np.int32)}] * 4)
+    job = Job.prepare(
+        load_recipe(FOUNDRY, [*pretraining, "eval_loader=null", f"train_loader.dataset.{key}=10"]), World()
+    )
+    positions = Sequences(Shards(job.train), 32, isolate=True)[np.arange(1)]["positions"]
+    assert positions.tolist() == [[*range(start), *range(32 - start)]]
+
+
+def ids(text):
+    return list(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("columns", "stored"),
+    [
+        ({"prompt": "str", "response": "str"}, lambda p, r: {"prompt": p, "response": r}),
+        ({"turns": "json"}, lambda p, r: {"turns": [{"input_ids": ids(p), "labels": ids(r)}]}),
+        (
+            {"input_ids": "bytes", "labels": "bytes"},
+            lambda p, r: {"input_ids": np.int64(ids(p)).tobytes(), "labels": np.int64([*ids(r), EOS]).tobytes()},
+        ),
+    ],
+)
+def test_examples_in_mds_shards_score_their_responses(pretraining, columns, stored):
+    write_mds("sft/train", columns, [stored(*pair.values()) for pair in PAIRS])
+    expected = [[*ids(pair["response"]), EOS] for pair in PAIRS]
+    for place in ({"local": "sft"}, {"streams": {"only": {"remote": "sft", "local": "unused"}}}):
+        loader = {"name": "finetuning", "dataset": place | {"split": "train", "max_seq_len": 32}}
+        assert scored([*pretraining, f"train_loader={json.dumps(loader)}", "eval_loader=null"]) == expected
+
+
+def test_foundrys_quick_start_ends_in_its_warm_up_and_leaves_a_hugging_face_folder(finetuning, caplog):
+    schedule = "scheduler={name: cosine_with_warmup, t_warmup: 100ba, alpha_f: 0.1}"
+    saver = "callbacks.hf_checkpointer={save_folder: run/checkpoints, save_interval: 1ba, precision: bfloat16}"
+    for _ in range(2):  # and the same command finds the run finished
+        fit(FOUNDRY, [*finetuning(PAIRS), schedule, saver, "max_duration=2ba"])
+    assert "never reaches its peak" in caplog.text and runs.series("run", "lr") == pytest.approx([1e-4, 2e-4])
+    assert "bfloat16" in Path("run/checkpoints/huggingface/ba2/config.json").read_text()

@@ -7,11 +7,15 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from composer_lm.models.generation import sample
+from composer_lm.models.hf.attention import plain_attention
 from composer_lm.models.hf.config import HFCausalConfig
 from composer_lm.models.loading.trained import load_model
+from composer_lm.models.pretrained import Origin
 from data_tools.common.errors import InputError
+from data_tools.tokenizing.vocabularies import byte_tokenizer
 from tests import bases, runs
 from tests.composer_lm.models.ops.test_attention import positions_of
+from tests.conformance.tiny_models import write_tiny
 
 KINDS = ["gpt2", "llama", "mistral", "gemma2", "gptj"]
 IDS = torch.randint(257, (2, 16), generator=torch.Generator().manual_seed(0))
@@ -126,3 +130,45 @@ def test_transformers_own_attention_is_never_replaced_and_an_export_uses_it(base
     network = load_model("run").network
     assert network.isolates_documents and AttentionInterface()["sdpa"] is sdpa_attention_forward
     assert network.to_hf().config._attn_implementation == "sdpa"
+
+
+def started(folder, **options):
+    description = HFCausalConfig(pretrained_model_name_or_path=str(folder), vocab_size=257, max_seq_len=64, **options)
+    return description.start(Origin(byte_tokenizer(), torch.float32, 0, list, lambda work: work()))
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "llama4_text"])
+@pytest.mark.parametrize("name", ["eager", "sdpa", "flash_attention_2"])
+def test_every_attn_implementation_keeps_caps_windows_and_chunks(tmp_path, kind, name):
+    write_tiny(kind, tmp_path)
+    network, plain = (
+        started(tmp_path, attn_implementation=name),
+        AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager"),
+    )
+    assert plain_attention(network.model) == "eager" or name != "eager"
+    alone = torch.cat([plain(part, use_cache=False).logits for part in IDS.split([3, 13], dim=1)], dim=1)
+    assert_close(network.logits(IDS, positions=positions_of([[3, 13]] * 2)), alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "key"), [("mistral", "sliding_window"), ("llama4_text", "attention_chunk_size")])
+def test_the_probe_finds_a_window_or_a_chunk_that_isolation_ignores_however_wide(tmp_path, monkeypatch, kind, key):
+    write_tiny(kind, tmp_path)
+    config = started(tmp_path, config_overrides={key: 50}).model.config
+    assert getattr(config, key) == 50
+    monkeypatch.setattr("composer_lm.models.hf.attention._reach", lambda *_: (None, None))
+    with pytest.raises(InputError, match="cannot keep packed documents apart"):
+        started(tmp_path, config_overrides={key: 50})
+
+
+def test_a_nested_text_configuration_trains_resumes_and_takes_overrides(tmp_path, shards):
+    write_tiny("gemma3", tmp_path / "base")
+    for steps in (1, 2):
+        bases.adapt(
+            tmp_path / "base", shards, "run", f"max_duration={steps}ba", "model.config_overrides.sliding_window=3"
+        )
+    before, after = AutoModelForCausalLM.from_pretrained(tmp_path / "base"), load_model("run").network.to_hf()
+    assert after.config.text_config.sliding_window == 3
+    changed = {
+        name for name, weight in before.state_dict().items() if not torch.equal(weight, after.state_dict()[name])
+    }
+    assert changed and not any("vision" in name for name in changed)
