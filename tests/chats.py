@@ -34,20 +34,22 @@ TEMPLATES = {
         "{{ m.content.split('</think>')[-1] | trim }}",
         "<think>",
     ),
-    "moves the system text": "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}« {{ m.content | trim }}"
-    + _CALLS
-    + "<|endoftext|>»{% elif m.role != 'system' %}[INST]{% if loop.last and messages[0].role == 'system' %}"
-    "{{ messages[0].content }} | {% endif %}{{ m.content | tojson if m.role == 'tool' else m.content }}[/INST]"
-    "{% endif %}{% endfor %}",
-    "ends the last turn and a call otherwise": "{% for m in messages %}<|im_start|>{{ m.role }}{% if m.role == 'assistant' %}"
-    "«:{{ m.content }}"
-    + _CALLS
-    + "{{ '<|call|>' if m.tool_calls else '<|endoftext|>' if loop.last and not add_generation_prompt else '<|im_end|>' }}»"
-    "{% else %}:{{ m.content }}<|im_end|>{% endif %}{% endfor %}{{ '<|im_start|>assistant' if add_generation_prompt }}",
-    "plain words, and an EOS for each answer": "{% for m in messages %}{{ m.role | upper }}:{% if m.role == 'assistant' %}"
-    "« {{ m.content }}"
-    + _CALLS
-    + "<|endoftext|>»{% else %} {{ m.content }} {% endif %}{% endfor %}{{ 'ASSISTANT:' if add_generation_prompt }}",
+    "moves the system text": (
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}« {{ m.content | trim }}CALLS"
+        "<|endoftext|>»{% elif m.role != 'system' %}[INST]{% if loop.last and messages[0].role == 'system' %}"
+        "{{ messages[0].content }} | {% endif %}{{ m.content | tojson if m.role == 'tool' else m.content }}[/INST]"
+        "{% endif %}{% endfor %}"
+    ).replace("CALLS", _CALLS),
+    "ends the last turn and a call otherwise": (
+        "{% for m in messages %}<|im_start|>{{ m.role }}{% if m.role == 'assistant' %}«:{{ m.content }}CALLS"
+        "{{ '<|call|>' if m.tool_calls else '<|im_end|>' if add_generation_prompt or not loop.last else eos_token }}»"
+        "{% else %}:{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+        "{{ '<|im_start|>assistant' if add_generation_prompt }}"
+    ).replace("CALLS", _CALLS),
+    "plain words, and an EOS for each answer": (
+        "{% for m in messages %}{{ m.role | upper }}:{% if m.role == 'assistant' %}« {{ m.content }}CALLS"
+        "<|endoftext|>»{% else %} {{ m.content }} {% endif %}{% endfor %}{{ 'ASSISTANT:' if add_generation_prompt }}"
+    ).replace("CALLS", _CALLS),
     "appends an EOS to the chat": _chatml("«{{ m.content }}") + "{{ '' if add_generation_prompt else eos_token }}",
 }
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|call|>", "[INST]", "[/INST]"]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 from torch.optim import Optimizer
@@ -11,8 +11,6 @@ from composer_lm.distributed.wrappers import plain_name
 from composer_lm.models.network import weights_in
 from composer_lm.optim.optimizers import Groups
 from composer_lm.recipe.schema import ParamGroup
-
-_NAMES_SHOWN = 24
 
 
 def parameter_groups(model: nn.Module, chosen: Sequence[ParamGroup] = (), decay_embeddings: bool = True) -> Groups:
@@ -50,12 +48,22 @@ def describe_parameters(model: nn.Module, optimizer: Optimizer, name: str) -> li
     rule_of = {p: rules[group.get("is_muon")] for group in optimizer.param_groups for p in group["params"]}
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
     for full_name, parameter in model.named_parameters():
-        pattern = re.sub(r"\.\d+(?=\.)", ".*", plain_name(full_name)).removesuffix(".weight")
+        pattern = re.sub(r"^(model\.)+|(\.default)?\.weight$", "", re.sub(r"\.\d+(?=\.)", ".*", plain_name(full_name)))
         sizes[rule_of.get(parameter, "")][pattern] += weights_in(full_name, parameter)
     frozen = sizes.pop("", Counter()).total()
-    lines = [
-        f"{rule} trains {found.total():,} parameters: {', '.join(list(found)[:_NAMES_SHOWN])}"
-        + (f" and {len(found) - _NAMES_SHOWN} more" if len(found) > _NAMES_SHOWN else "")
-        for rule, found in sizes.items()
-    ]
+    if len(sizes) == 1 and not frozen:
+        return [f"{rule} trains all {found.total():,} parameters." for rule, found in sizes.items()]
+    lines = [f"{rule} trains {found.total():,} parameters: {_abridged(found)}" for rule, found in sizes.items()]
     return [*lines, f"{frozen:,} parameters are frozen."] if frozen else lines
+
+
+def _abridged(names: Iterable[str]) -> str:
+    """As in `blocks.*.mlp.{up,out}`."""
+    siblings = defaultdict(list)
+    for name in names:
+        parent, dot, last = name.rpartition(".")
+        siblings[parent + dot].append(last)
+    return ", ".join(
+        f"{parent}{{{','.join(ends)}}}" if parent and len(ends) > 1 else parent + ", ".join(ends)
+        for parent, ends in siblings.items()
+    )

@@ -77,7 +77,8 @@ def _content(name: str, content: Any, role: str) -> Any:
         return ""
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
         if not (others := [part["type"] for part in content if part["type"] not in _TEXT_PARTS]):
-            return [{"type": "text", "text": text_of("text", part)} for part in content]
+            parts = [{"type": "text", "text": text_of("text", part)} for part in content]
+            return parts if len(parts) > 1 else parts[0]["text"]
         if role != "tool":
             raise Unusable(f"a message has a part of the type {others[0]!r}, and only text can be trained on")
     return content if role == "tool" and not isinstance(content, str) else as_text(name, content)

@@ -15,8 +15,8 @@ _TEXT = """# Hugging Face architectures
 
 <!-- Written by `python -m tests.conformance.table`. -->
 
-`make conformance` builds each of the {count} causal architectures of {version} with two layers and random weights, and
-holds `hf_causal_lm` against plain transformers with eager attention, in fp32 on a CPU:
+`make conformance` builds each of the {count} causal architectures of {version} tiny, with
+random weights, and holds `hf_causal_lm` against plain transformers with eager attention, in fp32 on a CPU:
 
 - the loss, any balancing loss, and every gradient;
 - the same for packed documents, against each document alone, with windows and chunks shorter than a document;
@@ -24,8 +24,8 @@ holds `hf_causal_lm` against plain transformers with eager attention, in fp32 on
 - the logits of the export.
 
 Each architecture agrees in all of these, or is refused with a reason. {trains} train, and {isolates} of those keep packed
-documents apart. The others are refused until `model.isolate_documents` is false. An architecture that is not listed,
-such as a later version's, passes [the same probes](adapting.md#packed-documents) when a run starts.
+documents apart. The rest of them need `model.isolate_documents: false`. An architecture that is not listed,
+such as a later version's, has only [the probes](adapting.md#packed-documents) with which every run starts.
 
 | `model_type` | Trains | Keeps documents apart | Note |
 |---|---|---|---|

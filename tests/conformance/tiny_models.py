@@ -12,8 +12,8 @@ VOCABULARY, WINDOW, CONTEXT, EOS = 288, 6, 64, 256
 _LARGEST = 20_000_000  # parameters
 
 _SIZES = {
-    32: "hidden_size d_model n_embd n_embed dim emb_dim embed_dim embedding_size word_embed_proj_dim input_embedding_size "
-    "output_embedding_size attention_hidden_size lru_width d_embed pooler_hidden_size projection_dim",
+    32: "hidden_size d_model n_embd n_embed dim emb_dim embed_dim embedding_size word_embed_proj_dim "
+    "input_embedding_size output_embedding_size attention_hidden_size lru_width d_embed pooler_hidden_size projection_dim",
     48: "intermediate_size ffn_dim d_ff n_inner dff decoder_ffn_dim encoder_ffn_dim d_inner dim_ff ffn_hidden_size "
     "intermediate_size_mlp shared_intermediate_size feed_forward_size dense_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank hidden_size_per_layer_input "
@@ -23,8 +23,9 @@ _SIZES = {
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads "
     "num_decoder_attention_heads num_encoder_attention_heads rotary_dim qk_rope_head_dim qk_nope_head_dim "
     "num_local_experts num_experts n_routed_experts moe_num_experts linear_num_value_heads",
-    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_encoder_layers "
-    "num_key_value_heads kv_n_heads num_experts_per_tok moe_top_k moe_topk moe_k num_experts_per_token depth linear_num_key_heads",
+    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers "
+    "num_encoder_layers num_key_value_heads kv_n_heads num_experts_per_tok moe_top_k moe_topk "
+    "moe_k num_experts_per_token depth linear_num_key_heads",
     1: "n_group topk_group pad_token_id first_k_dense_replace n_shared_experts",
     WINDOW: "sliding_window attention_chunk_size window_size attention_window_size",
     CONTEXT: "max_position_embeddings n_positions max_seq_len max_target_positions context_length",

@@ -181,7 +181,7 @@ def test_a_dialogue_that_is_longer_than_a_row_is_dropped_or_truncated_and_counte
     assert masks.manifest.splits["train"].dropped == 2 and "2 of 3" in notes.text
     assert [row["targets"] for row in masks(LONG, seq_len=8, too_long="truncate", overwrite=True)][1:] == [["ddd"]]
     assert (masks.manifest.splits["train"].dropped, masks.manifest.splits["train"].truncated) == (1, 1)
-    with pytest.raises(InputError, match="from 11 to 15. Raise --seq-len"):
+    with pytest.raises(InputError, match=r"from 11 to 15. Raise --seq-len"):
         masks(LONG[1:], seq_len=8, overwrite=True)
 
 

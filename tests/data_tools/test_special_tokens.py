@@ -95,7 +95,7 @@ def test_a_tokenizer_that_changes_in_more_than_its_vocabulary_makes_another_conv
     before = run(corpus, out, tokenizer=folder).tokenizer
     change(tokenizer := load_tokenizer(folder))
     tokenizer.save_pretrained(folder)
-    with pytest.raises(InputError, match="has changed.*--overwrite"):
+    with pytest.raises(InputError, match=r"has changed.*--overwrite"):
         run(corpus, out, tokenizer=folder)
     after = run(corpus, out, tokenizer=folder, overwrite=True).tokenizer
     assert after.fingerprint == before.fingerprint and after.full_fingerprint != before.full_fingerprint

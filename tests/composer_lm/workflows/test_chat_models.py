@@ -28,7 +28,7 @@ def convert_chats(tokenizer):
 
 def test_a_run_becomes_a_chat_model_that_stops_at_the_end_of_its_turn(finished, shards):
     chats = convert_chats(f"{shards}/tokenizer")
-    with pytest.raises(InputError, match="2 more tokens.*embedding_init=extend"):
+    with pytest.raises(InputError, match=r"2 more tokens.*embedding_init=extend"):
         bases.adapt(finished, chats, "run")
     settings = ["model.embedding_init=extend", "optimizer.lr=0.02", "max_duration=40ba", "save_interval=40ba"]
     bases.adapt(finished, chats, "run", *settings)
@@ -69,7 +69,7 @@ def with_bos(tmp_path):
 
 
 def test_generation_and_evaluation_begin_with_the_bos_as_transformers_does(with_bos):
-    folder, shards = with_bos
+    folder, _ = with_bos
     plain, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     ids = tokenizer("the fox", return_tensors="pt")["input_ids"]
     expected = plain.generate(ids, max_new_tokens=6, do_sample=False, attention_mask=torch.ones_like(ids))[0, 1:]

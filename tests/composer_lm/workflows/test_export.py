@@ -33,11 +33,11 @@ def test_a_subclass_that_would_export_as_another_model_is_refused_before_and_aft
     )
     forgetful = ["code_paths=[forgetful.py]", "model.name=forgetful", "model.zero_init_projections=true"]
     forgetful += ["model.mlp=swiglu", "model.qk_norm=false", "max_duration=3ba"]
-    with pytest.raises(InputError, match="export_folder.*another model"):
+    with pytest.raises(InputError, match=r"export_folder.*another model"):
         runs.train(shards, "run", *forgetful, "export_folder=exported")
     runs.train(shards, "run", *forgetful)
     assert "will train, but it cannot be exported" in caplog.text
-    with pytest.raises(InputError, match="logits differ by .*to_hf"):
+    with pytest.raises(InputError, match=r"logits differ by .*to_hf"):
         export("run", "exported")
     assert not list(Path("exported").glob("*"))
 
@@ -55,7 +55,7 @@ def test_weights_that_overflow_fp16_are_refused(base):
     model = AutoModelForCausalLM.from_pretrained(base("llama"))
     model.model.norm.weight.data.mul_(1e6)
     model.save_pretrained(shutil.copytree(base("llama"), "large"))
-    with pytest.raises(InputError, match="In fp16.*--dtype fp32"):
+    with pytest.raises(InputError, match=r"In fp16.*--dtype fp32"):
         export("large", "half", dtype="fp16")
 
 
