@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.common.cores import usable_cores
-from data_tools.common.errors import Failure, InputError
-from data_tools.common.options import DEFAULT_VAL_FRACTION, ConvertOptions
+from data_tools.common.errors import Failure
+from data_tools.common.options import ConvertOptions
 from data_tools.common.progress import byte_progress
 from data_tools.common.records import Document
 from data_tools.common.storage import Store
@@ -32,9 +32,10 @@ from data_tools.output.manifest import Manifest, Split, TokenizerInfo, describe_
 from data_tools.output.notes import report_lengths, report_survey, show_first_dialogue
 from data_tools.output.packing import pack
 from data_tools.output.writing import write_shards
+from data_tools.settings import check_combination, check_flags_apply, encoding_rules, settings_of
 from data_tools.tokenizing.checks import TextChecks
 from data_tools.tokenizing.customizing import Customization
-from data_tools.tokenizing.encoding import Encoded, Encoder, EncodingRules
+from data_tools.tokenizing.encoding import Encoded, Encoder
 from data_tools.tokenizing.engines import REFERENCE, Disagreement, choose_engine
 from data_tools.tokenizing.executors import EncodeAll, executor
 from data_tools.tokenizing.preparation import Preparer
@@ -53,7 +54,7 @@ def _run_stages(
     documents = survey.holdout.apply(kept)  # split
     if survey.kind == "labelled":  # one text a row, so a single step tokenizes and packs
         return write_shards(pack_labelled(documents, survey.labels, tokenizer, seq_len), out, journal, seq_len)
-    encoder = Encoder(tokenizer, journal.engine, _rules(journal.settings))
+    encoder = Encoder(tokenizer, journal.engine, encoding_rules(journal.settings))
     batches = _tokenize(documents, encoder, encode_all, journal, survey.bytes)  # tokenize
     shards = pack(batches, journal, seq_len, info, is_text=survey.kind == "text")  # pack
     with closing(batches):  # so that a failure stops the tokenizing workers at once
@@ -67,16 +68,7 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
     """
     read_flags = {field.name: flags.pop(field.name) for field in fields(ReadOptions) if field.name in flags}
     options, read_options = ConvertOptions(inputs, out, **flags), ReadOptions(**read_flags)
-    if read_options.label_field and (options.max_tokens or options.scheduler):
-        raise InputError("--max-tokens and --scheduler are for packed text, not for labelled rows. Leave them out.")
-    if options.val_count and not read_options.label_field:
-        raise InputError("--val-count is for labelled rows. Give --val-fraction instead, or --label-field.")
-    if options.bos != "auto" and read_options.label_field:
-        raise InputError(
-            "Labelled rows get the tokenizer's own special tokens, so --bos is not for them. Leave it out."
-        )
-    if read_options.text_pair_field and not read_options.label_field:
-        raise InputError("--text-pair-field is for labelled rows. Give --label-field too.")
+    check_combination(options, read_options)
     customization = Customization.of(options)
     destination, workers = Destination(str(out)), options.workers or usable_cores()
     if options.overwrite:
@@ -85,7 +77,7 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
     with tempfile.TemporaryDirectory(prefix="composer-lm-") as scratch, executor(workers, options.scheduler) as encode:
         by_split = {"train": inputs, "val": options.val or [], "test": options.test or []}
         corpus = Corpus.find(by_split, read_options, destination.owns, Path(scratch))
-        settings = _settings(options, corpus)
+        settings = settings_of(options, corpus)
         finished = None if options.overwrite else destination.earlier_conversion()
         earlier = None if options.overwrite else finished or destination.journal
         if earlier:  # before the survey, which can take long
@@ -102,13 +94,13 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
             workers,
             options.val_count,
             customization,
-            _rules(settings),
+            encoding_rules(settings),
             pair_format,
         )
         if earlier:
             reuse.require_same_tokenizer(destination, earlier, preparer.pretrained, customization)
         survey = preparer.run_survey()
-        _check_flags_apply(options, survey, preparer.checks.has_pairs)
+        check_flags_apply(options, survey, preparer.checks.has_pairs)
         settings |= {"val_method": survey.holdout.method, "input_digest": survey.digest}
         report_survey(survey, preparer.checks)
         if earlier:
@@ -123,7 +115,7 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
         destination.store.check_writable()
         tokenizer = preparer.make_tokenizer(survey)
         if survey.kind == "dialogue":
-            show_first_dialogue(survey, tokenizer, _rules(settings))
+            show_first_dialogue(survey, tokenizer, encoding_rules(settings))
         try:
             return _write(survey, preparer.checks, tokenizer, settings, destination, encode, Path(scratch))
         except OSError as error:
@@ -136,37 +128,6 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
 convert.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [*inspect.signature(ConvertOptions).parameters.values(), inspect.signature(convert).parameters["flags"]]
 )
-
-
-def _settings(options: ConvertOptions, corpus: Corpus) -> dict[str, Any]:
-    """The flags that decide the output. A conversion is resumed or reused only if they are unchanged."""
-    fraction, has_val = options.val_fraction, "val" in corpus.splits
-    if options.val_count and (fraction is not None or has_val):
-        raise InputError("--val-count, --val-fraction and --val each say what to validate on. Give one of them.")
-    if has_val and fraction is not None:
-        raise InputError(f"--val-fraction and {corpus.describe('val')} both say what to validate on. Give one of them.")
-    if fraction is None:
-        fraction = 0.0 if options.val_count or has_val else DEFAULT_VAL_FRACTION
-    tokenizer = options.tokenizer or f"like:{options.tokenizer_like}"
-    as_given = ["val_count", "max_documents", "max_tokens", "dedup", "min_length"]
-    as_given += ["bos", "keep_special_tokens", "pair_format"]
-    settings = {"tokenizer": tokenizer, "seq_len": options.seq_len, "val_fraction": fraction}
-    settings |= {"too_long": options.too_long or "drop", "special_tokens": list(options.special_tokens or ())}
-    return settings | {name: getattr(options, name) for name in as_given}
-
-
-def _rules(settings: dict[str, Any]) -> EncodingRules:
-    return EncodingRules(settings["keep_special_tokens"], settings["too_long"], settings["seq_len"])
-
-
-def _check_flags_apply(options: ConvertOptions, survey: Survey, has_pairs: bool) -> None:
-    if survey.kind != "dialogue" and (options.too_long or options.pair_format != "auto"):
-        flag = "--too-long" if options.too_long else "--pair-format"
-        raise InputError(f"{flag} is for pairs and chats, and the input holds none. Leave it out.")
-    if options.pair_format == "plain" and not has_pairs:
-        raise InputError("--pair-format plain is for pairs of texts, and the input holds only chats. Leave it out.")
-    if survey.token_file and options.bos == "always":
-        raise InputError(f"The ids of {survey.token_file} are taken as they are, so they get no BOS. Leave --bos out.")
 
 
 def _write(

@@ -63,12 +63,12 @@ def _message(given: Values) -> tuple[Turn, bool]:
 
 def _is_wanted(fields: Turn) -> bool:
     weight = fields.pop("weight", 1)
-    if weight not in (0, 1):
+    if weight not in (0, 1, "0", "1"):
         raise Unusable(f"a message has the weight {weight!r}", "Give 0 to leave it out of the loss, or else 1")
     is_refused = is_false(fields.get("label"))
     if is_refused or fields.get("label") is True:
         del fields["label"]
-    return bool(weight) and not is_refused
+    return bool(int(weight)) and not is_refused
 
 
 def _content(name: str, content: Any, role: str) -> Any:

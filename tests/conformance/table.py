@@ -23,8 +23,8 @@ random weights, and holds `hf_causal_lm` against plain transformers with eager a
 - twelve greedy tokens;
 - the logits of the export.
 
-Each architecture agrees in all of these, or is refused with a reason. {trains} train, and {isolates} of those keep packed
-documents apart. The rest of them need `model.isolate_documents: false`. An architecture that is not listed,
+Each architecture agrees in all of these, or is refused with a reason. {trains} train, and {isolates} of those keep
+packed documents apart. The rest of them need `model.isolate_documents: false`. An architecture that is not listed,
 such as a later version's, has only [the probes](adapting.md#packed-documents) with which every run starts.
 
 | `model_type` | Trains | Keeps documents apart | Note |

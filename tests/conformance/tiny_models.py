@@ -13,7 +13,8 @@ _LARGEST = 20_000_000  # parameters
 
 _SIZES = {
     32: "hidden_size d_model n_embd n_embed dim emb_dim embed_dim embedding_size word_embed_proj_dim "
-    "input_embedding_size output_embedding_size attention_hidden_size lru_width d_embed pooler_hidden_size projection_dim",
+    "input_embedding_size output_embedding_size attention_hidden_size lru_width d_embed pooler_hidden_size "
+    "projection_dim",
     48: "intermediate_size ffn_dim d_ff n_inner dff decoder_ffn_dim encoder_ffn_dim d_inner dim_ff ffn_hidden_size "
     "intermediate_size_mlp shared_intermediate_size feed_forward_size dense_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank hidden_size_per_layer_input "

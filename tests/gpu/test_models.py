@@ -9,6 +9,7 @@ from tests import bases, runs
 from tests.composer_lm.models.ops.test_attention import positions_of
 from tests.gpu.settings import COMMON, DEVICE, GPU, TORCH_DEVICE, WITHOUT_TF32, relative_error
 
+BALANCED = ["model.config_overrides.output_router_logits=true", "device_train_microbatch_size=8"]
 LENGTHS = [[100, 1, 200, 29], [330]]  # across FlexAttention's blocks of 128, and not a multiple of them
 
 
@@ -35,11 +36,19 @@ def test_a_compiled_gpt_with_isolated_documents(shards):
 
 @pytest.mark.parametrize(
     ("kind", "extra", "tolerance"),
-    [("llama", WITHOUT_TF32, 1e-3), ("llama", ["model.peft_config={r: 2}"], 0.1), ("gpt2", [], 0.1)],
-    ids=["llama in fp32", "llama with LoRA", "gpt2 with narrow heads"],
+    [
+        ("llama", WITHOUT_TF32, 1e-3),
+        ("llama", ["model.peft_config={r: 2}"], 0.1),
+        ("gpt2", [], 0.1),
+        ("llama", ["model.peft_config={r: 2}", "model.load_in_4bit=true", "fsdp_config=null"], 0.1),
+        ("gemma2", [*WITHOUT_TF32, "model.config_overrides.attn_logit_softcapping=0.1"], 1e-3),
+        ("mixtral", [*WITHOUT_TF32, *BALANCED], 1e-3),
+    ],
+    ids=["llama in fp32", "llama with LoRA", "gpt2 with narrow heads", "QLoRA", "a soft cap", "experts"],
 )
 def test_a_hugging_face_model(shards, tmp_path, monkeypatch, kind, extra, tolerance):
     monkeypatch.setitem(bases.SHAPES, "llama", bases.SHAPES["llama"] | {"hidden_size": 64})
+    monkeypatch.setitem(bases.SHAPES, "gemma2", bases.SHAPES["gemma2"] | {"head_dim": 16})
     base = bases.write_base(tmp_path / "base", kind, shards)
     bases.adapt(base, shards, "cpu", *extra)
     bases.adapt(base, shards, "run", *extra, DEVICE)

@@ -89,6 +89,14 @@ def test_a_hugging_face_model_with_attention_dropout_never_waits_in_a_layer():
     assert syncs(run.steps[-1]) == COMPOSERS_SYNCS
 
 
+def test_capped_attention_keeps_no_table_of_scores_and_never_waits_in_a_layer():
+    sizes = {"num_hidden_layers": 4, "hidden_size": 1024, "intermediate_size": 4096, "sliding_window": 512}
+    folder = pretrained("gemma2", **sizes, head_dim=128, vocab_size=50257)
+    model = f"model={{name: hf_causal_lm, pretrained_model_name_or_path: {folder}}}"
+    run, _ = rehearsed(Case("gpt-125m", 1, extra=(model, "global_train_batch_size=16", UNCOMPILED)))
+    assert syncs(run.steps[-1]) == COMPOSERS_SYNCS
+
+
 @pytest.mark.parametrize("compiling", [UNCOMPILED, "compile_config={}"])
 def test_a_teacher_is_planned_for(compiling):
     teacher = f"distillation.teacher={pretrained('gpt2', n_layer=2)}"

@@ -1,0 +1,52 @@
+"""The flags of a conversion taken together: which suit each other and the input, and which decide the output."""
+
+from typing import Any
+
+from data_tools.common.errors import InputError
+from data_tools.common.options import DEFAULT_VAL_FRACTION, ConvertOptions
+from data_tools.filters.survey import Survey
+from data_tools.inputs.corpus import Corpus
+from data_tools.inputs.options import ReadOptions
+from data_tools.tokenizing.encoding import EncodingRules
+
+
+def check_combination(options: ConvertOptions, read_options: ReadOptions) -> None:
+    if read_options.label_field and (options.max_tokens or options.scheduler):
+        raise InputError("--max-tokens and --scheduler are for packed text, not for labelled rows. Leave them out.")
+    if options.val_count and not read_options.label_field:
+        raise InputError("--val-count is for labelled rows. Give --val-fraction instead, or --label-field.")
+    if options.bos != "auto" and read_options.label_field:
+        raise InputError("--bos is not for labelled rows, which get the tokenizer's own special tokens. Remove it.")
+    if read_options.text_pair_field and not read_options.label_field:
+        raise InputError("--text-pair-field is for labelled rows. Give --label-field too.")
+
+
+def settings_of(options: ConvertOptions, corpus: Corpus) -> dict[str, Any]:
+    """The flags that decide the output. A conversion is resumed or reused only if they are unchanged."""
+    fraction, has_val = options.val_fraction, "val" in corpus.splits
+    if options.val_count and (fraction is not None or has_val):
+        raise InputError("--val-count, --val-fraction and --val each say what to validate on. Give one of them.")
+    if has_val and fraction is not None:
+        raise InputError(f"--val-fraction and {corpus.describe('val')} both say what to validate on. Give one of them.")
+    if fraction is None:
+        fraction = 0.0 if options.val_count or has_val else DEFAULT_VAL_FRACTION
+    tokenizer = options.tokenizer or f"like:{options.tokenizer_like}"
+    as_given = ["val_count", "max_documents", "max_tokens", "dedup", "min_length"]
+    as_given += ["bos", "keep_special_tokens", "pair_format"]
+    settings = {"tokenizer": tokenizer, "seq_len": options.seq_len, "val_fraction": fraction}
+    settings |= {"too_long": options.too_long or "drop", "special_tokens": list(options.special_tokens or ())}
+    return settings | {name: getattr(options, name) for name in as_given}
+
+
+def encoding_rules(settings: dict[str, Any]) -> EncodingRules:
+    return EncodingRules(settings["keep_special_tokens"], settings["too_long"], settings["seq_len"])
+
+
+def check_flags_apply(options: ConvertOptions, survey: Survey, has_pairs: bool) -> None:
+    if survey.kind != "dialogue" and (options.too_long or options.pair_format != "auto"):
+        flag = "--too-long" if options.too_long else "--pair-format"
+        raise InputError(f"{flag} is for pairs and chats, and the input holds none. Leave it out.")
+    if options.pair_format == "plain" and not has_pairs:
+        raise InputError("--pair-format plain is for pairs of texts, and the input holds only chats. Leave it out.")
+    if survey.token_file and options.bos == "always":
+        raise InputError(f"The ids of {survey.token_file} are taken as they are, so they get no BOS. Leave --bos out.")
