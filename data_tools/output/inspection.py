@@ -110,7 +110,7 @@ def read_documents(location: str, split: str) -> Iterator[dict[str, str]]:
             text = decoder.decode(row["tokens"][: row["length"]].tolist(), skip_special_tokens=not manifest.text_pairs)
             yield {"text": text, "label": manifest.labels[row["label"]]}
         return
-    bos_id, eos_id = manifest.tokenizer.bos_id, manifest.tokenizer.eos_id
+    bos_id, eos_id = manifest.tokenizer.bos_id if manifest.kind == "text" else None, manifest.tokenizer.eos_id
     for ids, _ in _documents(read_tokens(store, split, manifest), eos_id):
         first, last = int(ids[0] == bos_id), len(ids) - (ids[-1] == eos_id)
         yield {"text": decoder.decode(ids[first:last], skip_special_tokens=False)}

@@ -44,11 +44,8 @@ class TextChecks:
         return "all" if self.pair_format == "chat" else "questions"
 
     def first_id(self, tokenizer: FastTokenizer) -> int | None:
-        """The BOS with which every document will begin, by the final tokenizer's ids."""
-        if self.chats:
-            is_everywhere = self.chats_with_bos == self.chats and not (self.has_pairs and bos_id(tokenizer) is None)
-            return tokenizer.bos_token_id if is_everywhere else None
-        return None if self.has_token_files else bos_id(tokenizer)
+        """The BOS that the final tokenizer adds to a text, if every document will begin with it."""
+        return None if self.has_token_files or self.chats_with_bos < self.chats else bos_id(tokenizer)
 
     @contextmanager
     def surveying(self, with_alphabet: bool) -> Iterator[Callable[[Record], None]]:

@@ -35,7 +35,7 @@ def write_adapter(trained: Trained, folder: Path, dtype: str) -> str:
         log.warning(f"An adapter holds no config_overrides. Give its base these again: {overrides}")
     if options.get("load_in_4bit"):
         log.warning(
-            "This adapter was trained on a base in 4 bits (NF4). On the original weights it does a little worse."
+            "This adapter was trained on a base in 4 bits (NF4). On the original weights it gives other logits."
         )
     adapters.save(network.unmerged(), folder)
     settings = network.model.peft_config["default"]
