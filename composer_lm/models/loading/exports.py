@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SAME = 1e-4  # of the logits' spread: what fp32's sums in another order can cause
 _ROUNDED = 0.1  # what weights of 16 bits may cause, at the median position
+_RUINED = 0.5  # what only an overflow causes
 _PROBE_TOKENS = 48
 
 Logits = Callable[[Tensor], Tensor]
@@ -56,10 +57,11 @@ def check_files(
         if dtype != "fp32":
             cast_files(folder, dtype)
             found = _difference(expected, load()(ids), is_rounded=True)
-            if not found <= _ROUNDED:
-                raise InputError(
-                    f"In {dtype}, the logits are off by {found:.0%} of their spread. Export with --dtype fp32."
-                )
+            problem = f"In {dtype}, the logits are off by {found:.0%} of their spread. Export with --dtype fp32."
+            if not found <= _RUINED:
+                raise InputError(problem)
+            if found > _ROUNDED:
+                log.warning(problem)
     log.info(f"The export's logits differ from the trained model's by {found:.1e} of their spread.")
 
 

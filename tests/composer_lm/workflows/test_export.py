@@ -20,7 +20,7 @@ EXAMPLE = runs.ROOT / "examples/sparse_gpt.py"
 
 
 def test_the_example_plug_in_trains_with_its_auxiliary_loss_and_exports(shards):
-    runs.fit(EXAMPLE.with_suffix(".yaml"), runs.tiny(shards, "run", f"code_paths=[{EXAMPLE}]", "max_duration=3ba"))
+    runs.fit(EXAMPLE.with_suffix(".yaml"), runs.tiny(shards, "run", "max_duration=3ba"))
     assert min(runs.series("run", "train/aux_loss/sparsity")) > 0
     plain = AutoModelForCausalLM.from_pretrained("run/exported")
     assert plain.config.hidden_act == "relu"
