@@ -3,6 +3,7 @@
 import io
 import pickle
 import platform
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -271,6 +272,11 @@ def stop_workers(loader: DataLoader) -> None:
     if loader._iterator is not None:
         loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
         loader._iterator = None
+
+
+def can_run_after_fork() -> bool:
+    """In a forked process: false if its parent had started CUDA, or on macOS, whose own libraries forbid it."""
+    return sys.platform == "linux" and not torch.cuda._is_in_bad_fork()
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

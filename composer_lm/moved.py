@@ -41,7 +41,8 @@ _MOVED = {
     "cli:Arguments": "cli.arguments",
     "compat:mend_fsdp_on_cpu": "compat:fix_fsdp_on_cpu",
     "callbacks.best": "callbacks.monitor",
-    "callbacks.monitor:Mode": "tasks.metrics",
+    "callbacks.monitor:Mode": "recipe.metric_names",
+    "models.metrics:higher_is_better": "recipe.metric_names",
     "callbacks.scalars:PublishedScalars": "callbacks.scalars:ModuleScalars",
     "data.documents": "data.collation",
     "data.foreign": "data.foundry.shards",
@@ -91,6 +92,7 @@ _MOVED = {
     "start": "training.resume",
     "start:fetch_checkpoint find_start": "retired",
     "sweeps.agent": "studies.sweeps.definition",
+    "sweeps.process": "studies.process",
     "vocab": "models.embedding_init",
     "workflows.sweep_check": "workflows.sweep.check",
 }

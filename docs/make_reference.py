@@ -12,7 +12,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from composer_lm import registry
-from composer_lm.recipe import durations, loaders, phases, schema
+from composer_lm.recipe import benchmarks, durations, loaders, phases, schema
 from composer_lm.recipe.section import Section, Which
 
 FILE = Path(__file__).with_name("reference.md")
@@ -57,7 +57,9 @@ def _keys() -> Iterator[str]:
 
 
 def _attribute_docstrings() -> dict[tuple[str, str], str]:
-    nodes = [node for module in (schema, loaders, phases) for node in ast.parse(inspect.getsource(module)).body]
+    nodes = [
+        node for module in (schema, loaders, phases, benchmarks) for node in ast.parse(inspect.getsource(module)).body
+    ]
     classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
     return {
         (section.name, line.target.id): following.value.value

@@ -7,7 +7,7 @@ from composer import Callback, Logger, State
 from pydantic import NonNegativeFloat, PositiveInt
 
 from composer_lm.callbacks.monitor import Metrics, Monitor
-from composer_lm.tasks.metrics import Mode
+from composer_lm.recipe.metric_names import Mode
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,8 @@ class EarlyStopping(Callback):
         self.reset = reset_patience
 
     def eval_after_all(self, state: State, logger: Logger) -> None:
+        if not self.monitor.is_new(state):
+            return
         value = self.monitor.value(state)
         if self.monitor.improves(value, self.best, self.min_delta):
             self.best, self.misses = value, 0
@@ -73,6 +75,7 @@ class ThresholdStopper(Callback):
         self.threshold = threshold
 
     def eval_after_all(self, state: State, logger: Logger) -> None:
-        if self.monitor.improves(self.monitor.value(state), self.threshold) and state.timestamp < state.max_duration:
+        is_past = self.monitor.is_new(state) and self.monitor.improves(self.monitor.value(state), self.threshold)
+        if is_past and state.timestamp < state.max_duration:
             log.info(f"Stopping early: {self.monitor.metric} is past {self.threshold}.")
             state.stop_training()

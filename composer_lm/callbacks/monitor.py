@@ -9,7 +9,7 @@ from typing import Any
 
 from composer import Callback, Logger, State
 
-from composer_lm.tasks.metrics import Mode, higher_is_better
+from composer_lm.recipe.metric_names import Mode, higher_is_better
 from data_tools.common.errors import did_you_mean
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,15 @@ class Monitor:
 
     def value(self, state: State) -> float:
         """The metric's value in the latest evaluation."""
+        return float(self._metric(state).compute())
+
+    def is_new(self, state: State) -> bool:
+        """Whether the latest evaluation gave the metric. Evaluators may have different intervals."""
+        return self._metric(state).update_called
+
+    def _metric(self, state: State) -> Any:
         label, _, name = self.metric.rpartition("/")
-        return float(state.eval_metrics[label][name].compute())
+        return state.eval_metrics[label][name]
 
     def improves(self, value: float, best: float | None, margin: float = 0.0) -> bool:
         return math.isfinite(value) and (best is None or self.sign * (value - best) > margin)
@@ -68,7 +75,7 @@ class BestSteps(Callback):
 
     def eval_after_all(self, state: State, logger: Logger) -> None:
         monitor = self.monitor
-        if monitor and monitor.improves(value := monitor.value(state), None):
+        if monitor and monitor.is_new(state) and monitor.improves(value := monitor.value(state), None):
             entry = {"step": state.timestamp.batch.value, "value": value, "metric": monitor.metric}
             self.ranking = sorted([*self.ranking, entry], key=lambda e: -monitor.sign * e["value"])[: self.keep or 1]
 

@@ -57,6 +57,8 @@ class Throughput(Callback):
         steps_left = state.max_duration.value - state.timestamp.batch.value
         metrics = {
             "throughput/tokens_per_sec": tokens / seconds,
+            "time/trained_tokens": state.timestamp.token.value,
+            "time/step_sec": self.window[-1][1],
             "time/eta_sec": steps_left * seconds / len(self.window),
             "memory/peak_bytes": peak_bytes(state),
         }

@@ -41,12 +41,26 @@ def locate(location: str, which: str | None) -> Store:
         if which:
             raise InputError(f"{location} is one checkpoint, so there is no '{which}' to choose. Name its run folder.")
         return store
+    checkpoints, names = _of_run(store)
+    return checkpoints.store / choose(checkpoints, names, which)
+
+
+def locate_all(location: str) -> list[str]:
+    """Each of a run's checkpoints, one for a step, the oldest first."""
+    if location.startswith(artifacts.PREFIX) or FILENAME in Store(location).files():
+        raise InputError(f"{location} is one checkpoint, so there is no 'all' to choose. Name its run folder.")
+    checkpoints, names = _of_run(Store(location))
+    folders = (checkpoints.store / name for name in {step_of(name): name for name in names}.values())
+    return [folder.url if folder.is_remote else str(folder.path.absolute()) for folder in folders]
+
+
+def _of_run(store: Store) -> tuple[CheckpointStore, list[str]]:
     places = [store, store / "checkpoints"]
     if not store.is_remote and store.path.is_dir() and (saved_to := RunFolder(store.path).checkpoints()):
         places = [saved_to]
     for checkpoints in map(CheckpointStore, places):
         if names := checkpoints.complete():
-            return checkpoints.store / choose(checkpoints, names, which)
+            return checkpoints, names
     raise InputError(f"There is no complete checkpoint in {places[0]}. Name a run folder, or one of its checkpoints.")
 
 

@@ -107,10 +107,10 @@ class RunFolder:
 
     def append(self, name: str, row: dict[str, Any]) -> None:
         with self._path_of(name).open("a") as file:
-            file.write(json.dumps(_strict(row)) + "\n")
+            file.write(json.dumps(strict(row)) + "\n")
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        self.write(SUMMARY, json.dumps({"format_version": FORMAT_VERSION, **_strict(summary)}, indent=2).encode())
+        self.write(SUMMARY, json.dumps({"format_version": FORMAT_VERSION, **strict(summary)}, indent=2).encode())
 
     def read_summary(self) -> dict[str, Any]:
         """The summary, which is empty if the run has not begun."""
@@ -156,6 +156,10 @@ class RunFolder:
         return self.path / name if (self.path / name).exists() else self.claim(name)
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / SUMMARY).is_file() or (folder / METRICS).is_file()
+
+
 def released_files(folder: Store) -> list[str]:
     """The files of a run in a folder that has no list of ours: the first release's, known by its summary."""
     try:
@@ -180,10 +184,10 @@ def provenance() -> dict[str, Any]:
     return {"versions": versions, "git_commit": commit.strip() if commit else None}
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
     """JSON has no NaN or infinity, and strict readers refuse a file that holds one."""
     if isinstance(value, dict):
-        return {key: _strict(inner) for key, inner in value.items()}
+        return {key: strict(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(inner) for inner in value]
+        return [strict(inner) for inner in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -5,8 +5,9 @@ import math
 import pickle
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,6 +93,43 @@ def read_weights(folder: Path, model: torch.nn.Module | None = None) -> dict[str
     optimizer: dict[str, Any] = next(iter(saved.get("optimizers", {}).values()), {})
     averages = {name: slots[AVERAGE] for name, slots in optimizer.get("state", {}).items() if AVERAGE in slots}
     return saved["model"] | averages
+
+
+def weight_readers(folder: Path) -> dict[str, Callable[[], Tensor]]:
+    """For each weight that `read_weights` would give, a function that reads it alone."""
+    weights, averages = {}, {}
+    with _refusing_code(folder):
+        for file in reversed(_state_files(folder)):
+            for path, read in (_mapped_tensors if file.name == FULL else _sharded_tensors)(file):
+                if path[1] == "model":
+                    weights[path[2]] = read
+                elif path[1] == "optimizers" and path[-1] == AVERAGE:
+                    averages[path[-2]] = read
+    return weights | averages
+
+
+def _mapped_tensors(file: Path) -> Iterator[tuple[tuple[Any, ...], Callable[[], Tensor]]]:
+    waiting: list[tuple[tuple[Any, ...], Any]] = [((), torch.load(file, "cpu", weights_only=True, mmap=True))]
+    for path, value in waiting:
+        if isinstance(value, dict):
+            waiting += [((*path, key), inner) for key, inner in value.items()]
+        elif isinstance(value, Tensor):
+            yield path, value.detach
+
+
+def _sharded_tensors(file: Path) -> Iterator[tuple[tuple[Any, ...], Callable[[], Tensor]]]:
+    reader = compat.SafeReader(file.parent)
+    metadata = reader.read_metadata()
+    reader.read_metadata = lambda *_, **__: metadata  # type: ignore[method-assign]
+
+    def read(key: str, entry: TensorStorageMetadata) -> Tensor:
+        flat = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
+        sharded_files.load(flat, storage_reader=reader, planner=compat.SafePlanner(), no_dist=True)
+        return flat[key]
+
+    for key, entry in metadata.state_dict_metadata.items():
+        if isinstance(entry, TensorStorageMetadata):
+            yield metadata.planner_data[key], partial(read, key, entry)
 
 
 def load_weights(model: torch.nn.Module, folder: Path) -> None:

@@ -31,6 +31,17 @@ def main(argv: list[str] | None = None) -> int:
     return exit_status(command, report_file()) or status
 
 
+def quieten_libraries() -> None:
+    """Call it before they are imported. PYTHONWARNINGS=default shows their warnings."""
+    if not sys.warnoptions:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        if not sys.stderr.isatty():
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        libraries = r"(composer|peft|streaming|torch|torchmetrics|transformers)(\.|$)|<string>"
+        warnings.filterwarnings("ignore", module=libraries)
+
+
 def run(argv: list[str] | None = None) -> NoReturn:
     """Run `main` as a whole process, which it then ends."""
     words = sys.argv[1:] if argv is None else argv
@@ -38,13 +49,7 @@ def run(argv: list[str] | None = None) -> NoReturn:
         start_watchdog()
     elif words[:1] == ["convert"]:
         convert.do_without_torch()
-    if not sys.warnoptions:  # PYTHONWARNINGS=default shows the libraries' warnings
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        if not sys.stderr.isatty():
-            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        libraries = r"(composer|peft|streaming|torch|torchmetrics|transformers)(\.|$)|<string>"
-        warnings.filterwarnings("ignore", module=libraries)
+    quieten_libraries()
     try:
         status = main(argv)
     except Exception as error:

@@ -87,6 +87,40 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
     add("--ranks", type=_count, metavar="N", help="for each trial; default: the file's `ranks`, or else 1")
     add("--out", metavar="DIR", help="default: the file's `sweep_dir`, or else sweeps/NAME")
 
+    add = verb("ladder", verbs.run_ladder, "train several sizes at several budgets, or resume that").add_argument
+    add("ladder", metavar="LADDER_YAML", help="such as recipes/ladders/gpt.yaml")
+    add("overrides", nargs="*", default=[], metavar="key=value", help="of the recipe, in every rung")
+    add("--ranks", type=_count, metavar="N", help="for each rung; default: the file's `ranks`, or else 1")
+    add("--out", metavar="DIR", help="default: the file's `ladder_dir`, or else ladders/NAME")
+
+    add = verb("scaling", verbs.run_scaling, "fit a scaling law, and predict a larger run's loss").add_argument
+    add(
+        "sources", nargs="+", metavar="RUN|CSV", help="runs, folders of runs, or a table of parameters, tokens and loss"
+    )
+    add("--predict", nargs=2, type=_amount, metavar=("PARAMETERS", "TOKENS"), help="as in 1.4B 28B")
+    add("--budget", type=_amount, metavar="FLOPS", help="to find the best size for; default: that of --predict")
+    add("--metric", metavar="NAME", help="the loss; default: val/loss, or a table's column with 'loss' in its name")
+    add("--non-embedding", action="store_true", help="count the parameters without embeddings and head")
+    add("--where", type=_pair, action="append", default=[], metavar="COLUMN=VALUE", help="take only these rows")
+    add("--max-parameters", type=_amount, metavar="N", help="leave larger runs out")
+    add("--out", metavar="FILE", help="for the plots; default: scaling.html, in a single folder of runs or in this one")
+    add("--json", action="store_true", help="print one JSON object")
+
+    parser_of_runs = verb("runs", verbs.run_runs, "compare runs in a table, with means over their seeds")
+    add, add_format = parser_of_runs.add_argument, parser_of_runs.add_mutually_exclusive_group().add_argument
+    add("folders", nargs="+", metavar="FOLDER", help="a run folder, or one with runs below it")
+    add("--metric", action="append", default=[], metavar="NAME", help="to show; the first ranks. Default: the losses")
+    add("--mode", choices=["min", "max"], help="the way in which the first is better; default: by its name")
+    add_format("--csv", action="store_true", help="print CSV, with every score")
+    add_format("--json", action="store_true", help="print one JSON object for each row")
+
+    add = verb("merge", verbs.run_merge, "average the weights of checkpoints or runs").add_argument
+    add("models", nargs="+", metavar="MODEL", help="a run folder or a checkpoint")
+    add("--out", required=True, metavar="DIR|URL")
+    add("--which", metavar="best|last|N|all", help="of each run's checkpoints; default: the best, else the last")
+    add("--weights", type=float, nargs="+", default=[], metavar="W", help="one for each checkpoint; default: equal")
+    add("--overwrite", action="store_true", help="replace an earlier merge")
+
     add = verb("report", verbs.run_report, "plot one run, or several over each other, in an HTML file").add_argument
     add("runs", nargs="+", metavar="RUN", help="a run folder")
     add("--out", metavar="FILE", help="default: report.html, in the folder of a single run or else in this one")
@@ -105,11 +139,15 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
     axis("--checkpointing", choices=["off", "on"], help="of activations; default: both")
     axis("--compile", choices=["off", "on"], help="default: both, if there is a C++ compiler")
 
-    add = _with_model(verb("eval", verbs.run_eval, "score a model on a split")).add_argument
-    add("--data", required=True, metavar="SHARDS")
-    add("--split", default="val", metavar="S", help="default: val")
+    add = _with_model(verb("eval", verbs.run_eval, "score a model on a split, or on benchmarks"), "|all").add_argument
+    add("--data", metavar="SHARDS")
+    add("--split", metavar="S", help="default: val")
     add("--documents", action="store_true", help="score each document's whole text, to compare across tokenizers")
-    add("--json", action="store_true", help="print one JSON object")
+    add("--tasks", nargs="+", default=[], metavar="FILE", help="benchmarks in JSONL, or a YAML file with `icl_tasks`")
+    add("--limit", type=_count, metavar="N", help="score only the first N examples of each benchmark")
+    add("--num-fewshot", type=_whole, nargs="+", metavar="N", help="solved examples before each one; default: 0")
+    add("--out", metavar="FILE", help="write each example's result to this JSONL file")
+    add("--json", action="store_true", help="print one JSON object, or with --which all one for each checkpoint")
 
     add = _with_model(verb("generate", verbs.run_generate, "continue a prompt")).add_argument
     add("--prompt", default="", metavar="TEXT", help="default: begin a new document")
@@ -133,23 +171,39 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
     add = _with_model(verb("export", verbs.run_export, "save a model as a Hugging Face class")).add_argument
     add("--out", required=True, metavar="DIR|URL")
     add("--adapter", action="store_true", help="save the LoRA adapter alone; by default it is merged")
-    add(
-        "--dtype",
-        choices=["bf16", "fp16", "fp32"],
-        help="of the weights; default: fp32",
-    )
+    add("--dtype", choices=["bf16", "fp16", "fp32"], help="of the weights; default: fp32")
     add("--overwrite", action="store_true", help="replace an earlier export")
     return parser, subparsers.choices
 
 
-def _with_model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def _with_model(parser: argparse.ArgumentParser, more: str = "") -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a run folder, a checkpoint, an export, or a Hugging Face name or folder")
-    add("--which", metavar="best|last|N", help="a run's checkpoint; default: the best if it was kept, else the last")
+    add(
+        "--which",
+        metavar=f"best|last|N{more}",
+        help="a run's checkpoint; default: the best if it was kept, else the last",
+    )
     add("--base", metavar="NAME", help="if MODEL is a saved adapter: another base of the same shape")
     add("--trust-remote-code", action="store_true", help="run the code that comes with a Hugging Face model")
     add("--code-path", action="append", default=[], metavar="FILE", help="a Python file that registers the model")
     return parser
+
+
+def _amount(text: str) -> float:
+    from composer_lm.studies.scaling.points import amount
+
+    try:
+        return amount(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number above zero, as in 1.4B or 2e9") from None
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"'{text}' is not COLUMN=VALUE")
+    return name.strip(), value.strip()
 
 
 def _whole(text: str) -> int:

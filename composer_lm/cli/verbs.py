@@ -3,10 +3,12 @@
 import json
 import os
 import signal
+import sys
 import time
 from argparse import Namespace as Arguments
 from typing import Any
 
+from composer_lm.checkpoints.run_folder import strict
 from composer_lm.distributed.launcher import launch, report_file
 from composer_lm.distributed.signals import Preempted
 from composer_lm.distributed.world import World, train_command
@@ -69,6 +71,40 @@ def run_sweep(args: Arguments) -> None:
     sweep(args.sweep, args.overrides, ranks=args.ranks, out=args.out)
 
 
+def run_ladder(args: Arguments) -> None:
+    from composer_lm.workflows.ladder import ladder
+
+    ladder(args.ladder, args.overrides, ranks=args.ranks, out=args.out)
+
+
+def run_scaling(args: Arguments) -> None:
+    from composer_lm.studies.scaling.plots import lines_of
+    from composer_lm.workflows.scaling import scaling
+
+    names = ("predict", "budget", "metric", "non_embedding", "max_parameters", "out")
+    result = scaling(args.sources, where=dict(args.where), **{name: getattr(args, name) for name in names})
+    print(json.dumps(result) if args.json else "\n".join(lines_of(result)))
+
+
+def run_runs(args: Arguments) -> None:
+    from composer_lm.report.text import write_csv
+    from composer_lm.workflows.runs import compare
+
+    comparison = compare(args.folders, args.metric, args.mode)
+    if args.csv:
+        rows = comparison.flat_rows()
+        write_csv(sys.stdout, rows, list(dict.fromkeys(name for row in rows for name in row)))
+    else:
+        print("\n".join(json.dumps(row, default=str) for row in comparison.rows()) if args.json else comparison.text())
+
+
+def run_merge(args: Arguments) -> None:
+    from composer_lm.workflows.merge import merge
+
+    count = merge(args.models, args.out, which=args.which, weights=args.weights, overwrite=args.overwrite)
+    print(f"Merged {count} checkpoints into {args.out}")
+
+
 def run_report(args: Arguments) -> None:
     from composer_lm.workflows.report import report
 
@@ -86,10 +122,18 @@ def run_bench(args: Arguments) -> None:
 
 
 def run_eval(args: Arguments) -> None:
-    from composer_lm.workflows.score import score
+    from composer_lm.report.text import score_lines
+    from composer_lm.workflows.evaluate import evaluate
 
-    metrics = score(args.model, args.data, args.split, documents=args.documents, **_loading(args))
-    print(json.dumps(metrics) if args.json else "\n".join(f"{name:<24}{value:.4f}" for name, value in metrics.items()))
+    names = ("data", "split", "documents", "tasks", "limit", "num_fewshot", "out")
+    for scores in evaluate(args.model, **{name: getattr(args, name, None) for name in names}, **_loading(args)):
+        if args.json:
+            print(json.dumps(strict(scores)), flush=True)
+        elif "step" in scores or getattr(args, "tasks", None):
+            step = f"step {scores.pop('step')}  " if "step" in scores else ""
+            print("\n".join(step + line for line in score_lines(scores)), flush=True)
+        else:
+            print("\n".join(f"{name:<24}{value:.4f}" for name, value in scores.items()))
 
 
 def run_generate(args: Arguments) -> None:

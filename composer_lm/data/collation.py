@@ -111,8 +111,8 @@ def document_batches(texts: Iterable[str], tokenizer: Any, seq_len: int, rows: i
     first = tokenizer.eos_token_id if (bos := bos_id(tokenizer)) is None else bos
     pieces = (piece for text in texts for piece in _pieces(text, tokenizer, first, seq_len))
     while some := sorted(islice(pieces, 64 * rows), key=lambda piece: len(piece[0])):
-        for first in range(0, len(some), rows):
-            ids, sizes = zip(*some[first : first + rows], strict=True)
+        for start in range(0, len(some), rows):
+            ids, sizes = zip(*some[start : start + rows], strict=True)
             padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, ids)), True, IGNORE)
             text_bytes, documents = torch.tensor(sizes).T
             inputs, targets = padded[:, :-1].clamp(min=0), padded[:, 1:]

@@ -9,13 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import IO, TextIO
 
+from composer_lm.distributed.forks import Forked
 from composer_lm.distributed.signals import STOP_SIGNALS, Preempted
 from composer_lm.distributed.world import World
 from data_tools.common.errors import InputError
@@ -29,6 +30,9 @@ _FROM_TERMINAL = (signal.SIGINT, signal.SIGHUP)
 _FORWARDED = {*STOP_SIGNALS, *_FROM_TERMINAL, signal.SIGUSR2, signal.SIGQUIT, signal.SIGALRM, signal.SIGXCPU}
 _INTERRUPTED = 130
 _SET_PARENT_DEATH_SIGNAL = 1
+
+Command = Sequence[str] | Callable[[], int]  # a program and its arguments, or a function for forked processes
+Process = subprocess.Popen[bytes] | Forked
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def report_file() -> TextIO | None:
     return os.fdopen(int(number), "w", buffering=1, encoding="utf-8", errors="replace") if number else None
 
 
-def launch(ranks: int, command: Sequence[str]) -> int:
+def launch(ranks: int, command: Command) -> int:
     """Run a command as that many ranks. Prints why they ended, unless they finished, and returns the exit status."""
     if "LOCAL_RANK" in os.environ or World.detect().size > 1:
         raise InputError("--ranks starts the ranks itself, but a launcher has started this one. Use one of the two.")
@@ -61,9 +65,10 @@ def launch(ranks: int, command: Sequence[str]) -> int:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
                 stack.callback(signal.signal, number, signal.signal(number, lambda got, _: received.put(got)))
         reports = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(ranks)]
-        shared, processes = _shared_variables(ranks), []
+        shared, processes = _shared_variables(ranks), list[Process]()
         for rank, report in enumerate(reports):
-            processes.append(stack.enter_context(_start(command, shared, rank, report)))
+            processes.append(_start(command, shared, rank, report))
+            stack.push(processes[-1].__exit__)
             stack.callback(processes[-1].kill)
         statuses = _wait(processes, received)
         if statuses is None:
@@ -77,10 +82,18 @@ def _shared_variables(ranks: int) -> dict[str, str]:
     return defaults | dict(os.environ) | {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "NODE_RANK": "0"}
 
 
-def _start(command: Sequence[str], shared: dict[str, str], rank: int, report: IO[bytes]) -> "subprocess.Popen[bytes]":
+def _start(command: Command, shared: dict[str, str], rank: int, report: IO[bytes]) -> Process:
     own = {"RANK": str(rank), "LOCAL_RANK": str(rank), REPORT_FD: str(report.fileno())}
     prepare = partial(_prepare_rank, os.getpid())
-    return subprocess.Popen(command, env=shared | own, pass_fds=[report.fileno()], preexec_fn=prepare)
+    if not callable(command):
+        return subprocess.Popen(command, env=shared | own, pass_fds=[report.fileno()], preexec_fn=prepare)
+
+    def as_rank() -> int:
+        prepare()
+        os.environ.update(shared | own)
+        return command()
+
+    return Forked(as_rank)
 
 
 def _prepare_rank(launcher: int) -> None:
@@ -93,7 +106,7 @@ def _prepare_rank(launcher: int) -> None:
         os._exit(1)
 
 
-def _wait(processes: list["subprocess.Popen[bytes]"], received: SimpleQueue[int]) -> dict[int, int] | None:
+def _wait(processes: list[Process], received: SimpleQueue[int]) -> dict[int, int] | None:
     """The statuses of the ranks that did not have to be killed. None after a second Ctrl-C."""
     statuses: dict[int, int] = {}
     ended_at: dict[int, float] = {}
@@ -115,8 +128,8 @@ def _wait(processes: list["subprocess.Popen[bytes]"], received: SimpleQueue[int]
                 process.send_signal(signal.SIGTERM if number in _FROM_TERMINAL else number)
         time.sleep(0.05)
         for rank, process in enumerate(processes):
-            if rank not in statuses and process.poll() is not None:
-                statuses[rank], ended_at[rank] = process.returncode, time.monotonic()
+            if rank not in statuses and (status := process.poll()) is not None:
+                statuses[rank], ended_at[rank] = status, time.monotonic()
     return None if _INTERRUPTED in statuses.values() else dict(sorted(statuses.items()))
 
 

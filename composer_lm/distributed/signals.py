@@ -61,6 +61,8 @@ def start_watchdog() -> None:
 
     It takes a thread, since Python's handlers do not run while the main one waits for another rank.
     """
+    global _workers_are_needed
+    _workers_are_needed = mmap.mmap(-1, 1)  # a forked rank would share the old one with the other ranks
     launcher = os.getppid() if "LOCAL_RANK" in os.environ else None
     lifelines = [0] if os.environ.pop(LIFELINE, None) else []
     reader, writer = os.pipe()

@@ -10,8 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from composer_lm.data.loader import BatchLoader
+from composer_lm.distributed.collectives import Ranks
 from composer_lm.distributed.world import World
-from composer_lm.tasks.metrics import Mode
+from composer_lm.recipe.metric_names import Mode
 from composer_lm.tasks.task import Tables, Task
 
 
@@ -20,6 +21,8 @@ class Evaluator(ABC):
 
     directions: Mapping[str, Mode]  # the names of its metrics, each with the way in which it is better
     fingerprint = ""  # of its data. When it changes, so that scores no longer compare, the best step is sought anew
+    interval: str | None = None  # in place of `eval_interval`
+    ranks: Ranks  # for collectives of its own. It is set before `batches` is called
 
     @abstractmethod
     def batches(self, task: Task, rows: int, world: World) -> Any:

@@ -11,10 +11,12 @@ from composer.loggers import LoggerDestination
 from tqdm import tqdm
 
 from composer_lm.recipe.durations import Every
+from composer_lm.report.text import score_lines
 
 log = logging.getLogger(__name__)
 
-_DETAILS = re.compile(r"(_micro|_weighted|/(precision|recall)_macro|/nll_per_document)$")  # left to metrics.jsonl
+# These are left to metrics.jsonl.
+_DETAILS = re.compile(r"(_micro|_weighted|/(precision|recall)_macro|/nll_per_document|/(acc|exact_match)\.\w+)$")
 
 
 class Progress(LoggerDestination):
@@ -29,9 +31,8 @@ class Progress(LoggerDestination):
         if "train/loss" in metrics:
             self._show_training(metrics, step)
         shown = (name for name in metrics if name.startswith(self.eval_prefixes) and not _DETAILS.search(name))
-        scores = [f"{name} {metrics[name]:.4f}" for name in shown]
-        if scores:
-            log.info(f"step {step}: {'  '.join(scores)}")
+        for line in score_lines({name: metrics[name] for name in shown}):
+            log.info(f"step {step}: {line}")
 
     def _show_training(self, metrics: dict[str, Any], step: int) -> None:
         status = f"loss {metrics['train/loss']:.4f}  lr {metrics['lr']:.2e}"

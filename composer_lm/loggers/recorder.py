@@ -130,6 +130,8 @@ class Recorder(LoggerDestination):
     def update(self, **entries: Any) -> None:
         """Change the summary, and write it."""
         self.summary |= self.notes | entries
+        if "flops_per_token" in self.summary:
+            self.summary["flops"] = self.summary["flops_per_token"] * self.summary["tokens"]
         self._summary_written = time.monotonic()
         if self.folder:
             self.folder.write_summary(self.summary)

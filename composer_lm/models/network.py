@@ -1,5 +1,6 @@
 """What training, scoring, sampling and export need of a model."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -44,6 +45,13 @@ class ElementSizes(NamedTuple):
     stream: int  # in the residual stream
 
 
+class SizeRatios(NamedTuple):
+    """A model's width and depth, over those of the model for which the optimizer's settings are meant."""
+
+    width: float
+    depth: float
+
+
 class Role(StrEnum):
     """What a parameter is to an optimizer."""
 
@@ -61,6 +69,7 @@ class Trainable(nn.Module, ABC):
     forward_methods: tuple[str, ...] = ()  # those beside `forward` for which FSDP must gather the weights
     isolates_documents = False  # if true, `forward` is given `positions`
     holds_whole_logits = False  # if true, its loss is not taken in chunks, and needs that much more memory
+    size_ratios: SizeRatios | None = None  # if set, the optimizer's settings are scaled by them
 
     def __init_subclass__(cls, **options: Any) -> None:
         """`to_hf` was `to_stock` in the first release. A subclass may define either, and has both."""
@@ -108,12 +117,21 @@ class Trainable(nn.Module, ABC):
         """The token embedding, and the head."""
         return [p for p in self.parameters() if p.ndim and len(p) == self.vocab_size]
 
+    def non_embedding_parameters(self) -> int:
+        """How many weights it has without its head and its tables of tokens and positions."""
+        roles = self.parameter_roles()
+        return sum(weights_in(name, p) for name, p in self.named_parameters() if roles[p] != Role.EMBEDDING)
+
     def save_architecture(self, folder: Path) -> None:
         """Write what a `Pretrained` description's `restore` reads."""
         return
 
     def inherit(self, folder: Path) -> None:
         """Take the settings that go with another run's weights, from what its `save_architecture` wrote."""
+        return
+
+    def continue_as_first_released(self) -> None:
+        """Keep the loss with which the first release began a run."""
         return
 
     def report(self) -> None:
@@ -149,6 +167,14 @@ class Network(Trainable):
     @abstractmethod
     def logits(self, input_ids: Tensor, cache: Any = None, positions: Tensor | None = None) -> Tensor:
         """Logits at every position. With a cache, `input_ids` continue from what it has seen, and are added to it."""
+
+    def logits_at(self, input_ids: Tensor, places: Tensor, positions: Tensor | None = None) -> Tensor:
+        """The logits at some places, counted through all rows. A `logits` that takes `places` computes no others."""
+        inputs = {} if positions is None else {"positions": positions}
+        if "places" in inspect.signature(type(self).logits).parameters:
+            inputs["places"] = places
+        logits = self.logits(input_ids, **inputs)
+        return logits if "places" in inputs else logits.flatten(0, 1)[places]
 
     @abstractmethod
     def new_cache(self) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from composer_lm.models.network import Network
+from composer_lm.models.ops.attention import branching
 from data_tools.common.errors import InputError
 
 _FAILURES = (RuntimeError, ValueError, TypeError, LookupError, AssertionError, AttributeError, StopIteration)
@@ -45,6 +46,27 @@ def can_isolate(network: Network) -> bool:
         except _FAILURES:
             return False
     return distance(packed, beside_another) <= _rounding(alone) / 100 and distance(packed, alone) <= _rounding(alone)
+
+
+@torch.no_grad()
+def can_branch(network: Network, device: str) -> bool:
+    """Whether a text has the logits that it has alone, if another text and another ending of its own come first."""
+    if network.isolation_obstacle():
+        return False
+    with network.narrow_windows() as widest:
+        short = min(_SHORT, network.max_seq_len // 4)
+        rest = min(widest + _SHORT, network.max_seq_len - 3 * short)
+        *leads, start, other, another, end = (ids.to(device) for ids in _documents(network, *[short] * 5, rest))
+        spans = [(0, short), (0, 2 * short), (short, short + rest)]
+        positions = torch.cat([torch.arange(*span, device=device) for span in spans]).expand(len(start), -1)
+        alone = network.logits(torch.cat([start, end], 1))[:, short:]
+        rows = (torch.cat([lead, start, middle, end], 1) for lead, middle in zip(leads, (other, another), strict=True))
+        try:
+            with branching():
+                packed, beside_others = (network.logits(row, positions=positions)[:, -rest:] for row in rows)
+        except _FAILURES:
+            return False
+    return distance(packed, beside_others) <= _rounding(alone) / 100 and distance(packed, alone) <= _rounding(alone)
 
 
 @torch.no_grad()

@@ -59,6 +59,14 @@ def merged_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Tree:
     return tree
 
 
+def resolved_section(path: str | Path, key: str) -> tuple[Any, Place]:
+    """One key's value and its place, from a file that need not be a whole recipe."""
+    origins = {"": str(path)}
+    tree = _merged(Path(path).expanduser(), (), origins)
+    root = _root_of(tree, origins)
+    return _resolve(tree, root).get(key), root / key
+
+
 def as_overrides(settings: Mapping[str, Any]) -> list[str]:
     """Values by dotted key, as `key=value`. They may hold paths, and NumPy's numbers."""
 

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from composer_lm import registry
 from composer_lm.recipe import limits
+from composer_lm.recipe.benchmarks import MEAN_LABEL, IclTask, by_label, listed_tasks
 from composer_lm.recipe.components import Component
 from composer_lm.recipe.durations import Duration, Interval, WallTime, parse
 from composer_lm.recipe.loaders import EvalLoader, TrainLoader
@@ -165,6 +166,8 @@ class Recipe(Section):
     """One loader, or a list with labels."""
     evaluators: dict[str, Options] = {}
     """Further evaluations, as options by name. Their metrics' names begin with that name."""
+    icl_tasks: list[IclTask] = []
+    """Benchmarks: files, or mappings with more settings, or a YAML file that has this key."""
     test_loader: EvalLoader | None = None
     """Scored once, after training. Default: any `test` split of the first evaluation's or the training shards."""
     test_checkpoint: Literal["auto", "best", "last", "none"] = "auto"
@@ -184,6 +187,8 @@ class Recipe(Section):
     """How long to train."""
     eval_interval: Duration | None = None
     """How often to evaluate. The last step is always evaluated."""
+    icl_interval: Duration | None = None
+    """How often to score `icl_tasks`, beside the last step. Default: `eval_interval`."""
     eval_first: bool = False
     """Evaluate before training too, as step 0. That is never the best step."""
     eval_subset_num_batches: PositiveInt | Literal[-1] = -1
@@ -259,6 +264,11 @@ class Recipe(Section):
     def _one_or_many(cls, given: Any) -> Any:
         return [given] if isinstance(given, dict) else [] if given is None else given
 
+    @field_validator("icl_tasks", mode="before")
+    @classmethod
+    def _listed_tasks(cls, given: Any) -> Any:
+        return listed_tasks(given)
+
     @field_validator("variables", *registry.COLLECTIONS, mode="before")
     @classmethod
     def _null_is_empty(cls, given: Any) -> Any:
@@ -296,7 +306,12 @@ class Recipe(Section):
             raise BadKey("export_folder", "the model is exported from a checkpoint. Set save_folder too.")
         if self.save_overwrite and self.autoresume:
             raise BadKey("save_overwrite", "a run that resumes overwrites nothing. Set autoresume=false too.")
-        if not self.eval_interval and self.callbacks.keys() & {"early_stopping", "threshold_stopper"}:
+        if self.icl_interval and not self.icl_tasks:
+            raise BadKey("icl_interval", "there is no benchmark to score. Add icl_tasks.")
+        if not (self.eval_interval or self.icl_interval) and self.callbacks.keys() & {
+            "early_stopping",
+            "threshold_stopper",
+        }:
             raise BadKey("callbacks", "a run that is evaluated only at its end cannot stop early. Set eval_interval.")
         if "rewind" in self.callbacks and not self.save_folder:
             raise BadKey("callbacks", "`rewind` goes back to a checkpoint, and there are none. Set save_folder.")
@@ -314,11 +329,14 @@ class Recipe(Section):
             raise BadKey("eval_loader", "each loader needs a `label` of its own, other than 'train'. Add one.")
         for name in self.evaluators.keys() & {*prefixes, "test"}:
             raise BadKey("evaluators", f"'{name}' is the label of a split's metrics. Register it under another name.")
+        labels = {*by_label(self.icl_tasks), *([MEAN_LABEL] if self.icl_tasks else [])}
+        for label in labels & {*prefixes, "test", *self.evaluators}:
+            raise BadKey("icl_tasks", f"other metrics have the label '{label}'. Give one of the two another `label`.")
         return self
 
     @property
     def evaluates(self) -> bool:
-        return bool(self.eval_loader or self.evaluators)
+        return bool(self.eval_loader or self.evaluators or self.icl_tasks)
 
     @property
     def batch_sizes(self) -> dict[str, int]:

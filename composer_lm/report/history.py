@@ -10,6 +10,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orjson
 import yaml
 
@@ -20,6 +21,7 @@ from data_tools.common.secrets import without_secrets
 # There is one of these for each parameter or block, which would make hundreds of charts.
 _PER_MODULE = re.compile(r"l2_norm/\w+/(?!global$)|activations/")
 _MOST_SKIPS = 100  # that are marked. The chart of `train/skipped` has them all
+AXES = ("step", "tokens", "FLOPs", "minutes")  # the last counts training alone
 
 Points = tuple["array[float]", "array[float]"]  # steps, and their values
 
@@ -33,7 +35,9 @@ class History:
     tables: dict[str, list[dict[str, Any]]]  # by name, oldest first; each has `step`, `columns` and `rows`
 
     @classmethod
-    def read(cls, folder: Path) -> "History":
+    def read(cls, folder: Path, with_curves: bool = True) -> "History":
+        if not with_curves:
+            return cls(folder, _recipe(folder / RECIPE), RunFolder(folder).read_summary(), {}, {})
         tables: dict[str, list[dict[str, Any]]] = {}
         for table in _objects(folder / TABLES, json.loads):  # orjson would refuse a NaN or half a surrogate pair
             if table["name"] != "histograms":
@@ -43,6 +47,39 @@ class History:
     @property
     def name(self) -> str:
         return str(self.recipe.get("run_name") or self.folder.resolve().name)
+
+    @property
+    def seed(self) -> int | None:
+        return self.recipe.get("seed")
+
+    @property
+    def status(self) -> str:
+        return self.summary.get("status", "not begun").replace("_", " ")
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("finished", "stopped early")
+
+    def has_axis(self, axis: str) -> bool:
+        return axis == "step" or axis in self._axes
+
+    def at(self, axis: str, steps: Any) -> np.ndarray:
+        """Where some steps lie on one of the `AXES`."""
+        return np.asarray(steps, float) if axis == "step" else np.interp(steps, *self._axes[axis])
+
+    @cached_property
+    def _axes(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Steps, and their places. A step that has not logged its own counts like its neighbours."""
+        axes, summary = {}, self.summary
+        steps, tokens = self.metrics.get("time/trained_tokens") or ([summary.get(k, 0)] for k in ("step", "tokens"))
+        if tokens[-1]:
+            axes["tokens"] = np.append(0, steps), np.append(0, tokens)
+        if tokens[-1] and "flops_per_token" in summary:
+            axes["FLOPs"] = np.append(0, steps), np.append(0.0, tokens) * summary["flops_per_token"]
+        if seconds := self.metrics.get("time/step_sec"):
+            every = np.arange(seconds[0][-1] + 1)
+            axes["minutes"] = every, np.append(0, np.interp(every[1:], *seconds).cumsum() / 60)
+        return axes
 
     def events(self) -> list[tuple[int, str, str]]:
         """The step, the kind and a description of each resume, phase, skip and rewind so far."""
@@ -68,7 +105,7 @@ class History:
     @property
     def settings(self) -> dict[str, Any]:
         """The recipe, by dotted keys."""
-        return dict(_leaves("", self.recipe))
+        return dict(leaves("", self.recipe))
 
 
 def _recipe(file: Path) -> dict[str, Any]:
@@ -108,10 +145,10 @@ def _objects(file: Path, parse: Callable[[bytes], Any]) -> Iterator[dict[str, An
                 continue
 
 
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     is_sections = isinstance(value, list) and any(isinstance(item, dict) for item in value)
     if not (is_sections or (isinstance(value, dict) and (value or not key))):
         yield key, value
         return
     for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _leaves(f"{key}.{name}".lstrip("."), inner)
+        yield from leaves(f"{key}.{name}".lstrip("."), inner)

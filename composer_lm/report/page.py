@@ -7,29 +7,30 @@ from typing import Any
 
 import yaml
 
-from composer_lm.report.chart import Line, Mark, line_chart, swatch
+from composer_lm.report.chart import swatch
+from composer_lm.report.comparison import Comparison
+from composer_lm.report.curves import Curves
+from composer_lm.report.groups import NAMING, Runs, by_experiment, labelled
 from composer_lm.report.history import History
 from composer_lm.report.table import Markup, differences, table
 from data_tools.common.storage import Store
 
-_HEADLINES = {"lr": "Learning rate", "throughput/tokens_per_sec": "Tokens per second", "grad_norm": "Gradient norm"}
-_NAMING = ("run_name", "run_dir", "save_folder", "variables.")  # these differ without changing what a run does
-_MOST_CHARTS = 60
 _MOST_SAMPLINGS = 20
-
-Runs = dict[str, History]  # by a label of their own
 
 
 def write_report(folders: list[Path], out: Path) -> None:
-    runs = _labelled([History.read(folder) for folder in folders])
+    runs = labelled([History.read(folder) for folder in folders])
     title = next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs"
+    curves = Curves(by_experiment(runs))
+    names = _names(runs, curves.experiments)
     body = [
-        _overview(runs),
-        *_charts(runs),
-        *_events(runs),
-        *_differences(runs),
-        *_samples(runs),
-        *_tables(runs),
+        _overview(runs, names, curves.losses),
+        *_over_seeds(runs, curves.experiments),
+        *_charts(curves),
+        *_events(runs, names),
+        *_differences(runs, names),
+        *_samples(runs, names),
+        *_tables(runs, names),
         *_recipes(runs),
     ]
     Store(str(out)).write(document(title, "\n".join(body)).encode(errors="replace"))
@@ -47,83 +48,55 @@ def document(title: str, body: str) -> str:
     )
 
 
-def _labelled(histories: list[History]) -> Runs:
-    """Runs of one recipe often share their name, and then their folders tell them apart."""
-    for labels in ([run.name for run in histories], [run.folder.resolve().name for run in histories]):
-        if len(set(labels)) == len(histories):
-            return dict(zip(labels, histories, strict=True))
-    return {str(run.folder): run for run in histories}
+def _names(runs: Runs, experiments: dict[str, Runs]) -> list[Markup]:
+    """Each run's label, with the colour of its experiment."""
+    colours = {label: colour for colour, group in enumerate(experiments.values()) for label in group}
+    return [Markup(swatch(colours[label]) * (len(experiments) > 1) + escape(label)) for label in runs]
 
 
-def _names(runs: Runs) -> list[Markup]:
-    return [Markup(swatch(colour) * (len(runs) > 1) + escape(label)) for colour, label in enumerate(runs)]
+def _overview(runs: Runs, names: list[Markup], losses: list[str]) -> str:
+    rows, bests = [], [run.summary.get("best") or {} for run in runs.values()]
+    monitored = list(dict.fromkeys(best.get("metric", "score") for best in bests if best))
+    for name, run, best in zip(names, runs.values(), bests, strict=True):
+        facts = [run.summary.get(key) for key in ("step", "tokens", "parameters", "flops")]
+        latest = [run.summary.get("metrics", {}).get(loss) for loss in losses]
+        scores = [best.get("value") if best.get("metric", "score") == metric else None for metric in monitored]
+        rows.append([name, run.status, *facts, *latest, *scores, *([best.get("step")] if monitored else [])])
+    headings = [*(f"Best {metric}" for metric in monitored), *(["At step"] if monitored else [])]
+    return table(["Run", "Status", "Steps", "Tokens", "Parameters", "FLOPs", *losses, *headings], rows)
 
 
-def _metric_names(runs: Runs) -> list[str]:
-    return list(dict.fromkeys(name for run in runs.values() for name in run.metrics))
+def _over_seeds(runs: Runs, experiments: dict[str, Runs]) -> Iterator[str]:
+    if len(experiments) < len(runs):
+        heading, *rows = Comparison.of(runs).cells()
+        yield f"<h2>Means over seeds, with 95% intervals</h2>{table(heading, rows)}"
 
 
-def _losses(runs: Runs) -> list[str]:
-    return [name for name in _metric_names(runs) if name.endswith("/loss") and not name.startswith("stream/")]
+def _charts(curves: Curves) -> Iterator[str]:
+    yield curves.main() if curves.names else "<p>No metrics have been logged.</p>"
+    if others := curves.others():
+        yield _folded(*others)
 
 
-def _overview(runs: Runs) -> str:
-    rows, losses = [], _losses(runs)
-    for name, run in zip(_names(runs), runs.values(), strict=True):
-        summary, best = run.summary, run.summary.get("best") or {}
-        facts = [summary.get(key) for key in ("step", "tokens", "parameters")]
-        latest = [summary.get("metrics", {}).get(loss) for loss in losses]
-        status = summary.get("status", "not begun").replace("_", " ")
-        rows.append([name, status, *facts, *latest, best.get("value"), best.get("step")])
-    return table(["Run", "Status", "Steps", "Tokens", "Parameters", *losses, "Best score", "At step"], rows)
-
-
-def _charts(runs: Runs) -> Iterator[str]:
-    names, losses = _metric_names(runs), _losses(runs)
-    if not names:
-        yield "<p>No metrics have been logged.</p>"
-        return
-    main = [_chart(runs, "Loss, by step", losses, is_wide=True)] if losses else []
-    by_stream = [name for name in names if name.startswith("stream/") and name.endswith("/loss")]
-    main += [_chart(runs, "Loss of each stream", by_stream, is_wide=True)] if by_stream else []
-    main += [_chart(runs, title, [name]) for name, title in _HEADLINES.items() if name in names]
-    yield f'<div class="charts">{"".join(main)}</div>'
-    if others := [name for name in names if name not in (*losses, *by_stream, *_HEADLINES)]:
-        charts = "".join(_chart(runs, name, [name]) for name in others[:_MOST_CHARTS])
-        count = f"{_MOST_CHARTS} of {len(others)}" if len(others) > _MOST_CHARTS else len(others)
-        yield _folded(f"Other metrics ({count})", f'<div class="charts">{charts}</div>')
-
-
-def _chart(runs: Runs, title: str, names: list[str], is_wide: bool = False) -> str:
-    """Colour tells the runs apart, or in the report of one run its metrics."""
-    lines, marks = [], []
-    for place, (label, run) in enumerate(runs.items()):
-        prefix = f"{label}: " if len(runs) > 1 else ""
-        for index, name in enumerate(names):
-            if name in run.metrics:
-                is_dashed = len(names) > 1 and name != "train/loss" and not name.startswith("stream/")
-                lines.append(Line(prefix + name, *run.metrics[name], place if prefix else index, is_dashed))
-        marks += [Mark(step, prefix + what, place, kind) for step, kind, what in run.events()]
-    return line_chart(title, lines, marks, is_wide=is_wide, may_be_log=names != ["lr"])
-
-
-def _events(runs: Runs) -> Iterator[str]:
-    named = zip(_names(runs), runs.values(), strict=True)
+def _events(runs: Runs, names: list[Markup]) -> Iterator[str]:
+    named = zip(names, runs.values(), strict=True)
     if rows := [[name, step, what] for name, run in named for step, kind, what in run.events() if kind != "resumed"]:
         yield f"<h2>Phases, skips and rewinds</h2>{table(['Run', 'Step', 'What happened'], rows)}"
 
 
-def _differences(runs: Runs) -> Iterator[str]:
+def _differences(runs: Runs, names: list[Markup]) -> Iterator[str]:
     if len(runs) > 1:
-        settings = [{k: v for k, v in run.settings.items() if not k.startswith(_NAMING)} for run in runs.values()]
+        settings = [
+            {k: v for k, v in run.settings.items() if k.partition(".")[0] not in NAMING} for run in runs.values()
+        ]
         rows = differences(settings)
         yield "<h2>Settings that differ</h2>"
-        yield table(["Setting", *_names(runs)], rows) if rows else "<p>None, apart from names and folders.</p>"
+        yield table(["Setting", *names], rows) if rows else "<p>None, apart from names and folders.</p>"
 
 
-def _samples(runs: Runs) -> Iterator[str]:
+def _samples(runs: Runs, names: list[Markup]) -> Iterator[str]:
     cards = []
-    for name, run in zip(_names(runs), runs.values(), strict=True):
+    for name, run in zip(names, runs.values(), strict=True):
         if samplings := run.tables.get("samples"):
             *earlier, latest = samplings
             shown = earlier[::-1][:: len(earlier) // _MOST_SAMPLINGS + 1]
@@ -139,10 +112,10 @@ def _sampling(samples: dict[str, Any], name: Markup) -> str:
     return f"<h3>{name}, step {samples['step']:,}</h3>{texts}"
 
 
-def _tables(runs: Runs) -> Iterator[str]:
+def _tables(runs: Runs, names: list[Markup]) -> Iterator[str]:
     for title in dict.fromkeys(title for run in runs.values() for title in run.tables if title != "samples"):
         yield f"<h2>{escape(title)}</h2>"
-        for name, run in zip(_names(runs), runs.values(), strict=True):
+        for name, run in zip(names, runs.values(), strict=True):
             for latest in run.tables.get(title, [])[-1:]:
                 yield f"<h3>{name}, step {latest['step']:,}</h3>{table(latest['columns'], latest['rows'])}"
 

@@ -12,7 +12,8 @@ from composer_lm.data.labelled import LabelsToTexts
 from composer_lm.data.shards import Shards
 from composer_lm.models.network import IGNORE, Network, Scores, TokenLosses
 from composer_lm.models.probes import check_attention
-from composer_lm.tasks.metrics import LANGUAGE_DIRECTIONS, language_metrics
+from composer_lm.recipe.metric_names import LANGUAGE_DIRECTIONS
+from composer_lm.tasks.metrics import language_metrics
 from composer_lm.tasks.task import Task
 from data_tools.common.errors import InputError
 from data_tools.tokenizing.tokenizer import token_byte_lengths

@@ -11,7 +11,8 @@ from torchmetrics.classification import MulticlassF1Score, MulticlassPrecision, 
 from composer_lm.data.collation import Sequences
 from composer_lm.data.labelled import TextsWithLabels
 from composer_lm.data.shards import Shards
-from composer_lm.tasks.metrics import Mode, Ratio
+from composer_lm.recipe.metric_names import Mode
+from composer_lm.tasks.metrics import Ratio
 from composer_lm.tasks.task import Tables, Task
 
 _SCORES = {"precision": MulticlassPrecision, "recall": MulticlassRecall, "f1": MulticlassF1Score}
@@ -35,11 +36,10 @@ class Classifier(Task):
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         logits, smoothing = self._logits(batch), self.network.options.label_smoothing
-        if self.class_weights is not None:
+        losses = F.cross_entropy(logits, batch["targets"], reduction="none", label_smoothing=smoothing)
+        if self.class_weights is not None:  # torch's own would smooth every row towards the rarest class
             self.class_weights = self.class_weights.to(logits.device)
-        losses = F.cross_entropy(
-            logits, batch["targets"], self.class_weights, reduction="none", label_smoothing=smoothing
-        )
+            losses = losses * self.class_weights[batch["targets"].clamp(min=0)]
         if self.keeps_row_losses:
             self.row_losses = losses.detach()
         return losses.sum() / batch["real"].sum().clamp(min=1)

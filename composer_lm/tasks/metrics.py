@@ -2,16 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-
-Mode = Literal["min", "max"]  # the way in which a metric is better
-
-_LOSSES = ("loss", "perplexity", "bits_per_byte", "nll_per_document")
-LANGUAGE_DIRECTIONS: dict[str, Mode] = {**dict.fromkeys(_LOSSES, "min"), "accuracy": "max"}
 
 
 class Ratio(Metric):
@@ -40,11 +34,3 @@ def language_metrics() -> dict[str, Metric]:
         "bits_per_byte": Ratio("nll", "bytes", lambda nats: nats / math.log(2)),
         "nll_per_document": Ratio("nll", "documents"),
     }
-
-
-def higher_is_better(metric: str) -> bool | None:
-    """The direction of a built-in metric, by its name alone. None for any other."""
-    name = metric.rpartition("/")[2]
-    if name in LANGUAGE_DIRECTIONS:
-        return LANGUAGE_DIRECTIONS[name] == "max"
-    return name.startswith(("precision_", "recall_", "f1_")) or None

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 from composer_lm.data.collation import Sequences
 from composer_lm.data.shards import Shards
 from composer_lm.models.ops.head_loss import compile_softmax_with
-from composer_lm.tasks.metrics import Mode
+from composer_lm.recipe.metric_names import Mode
 
 Tables = dict[str, tuple[list[str], list[list[Any]]]]  # columns and rows, by name
 

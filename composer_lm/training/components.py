@@ -12,6 +12,7 @@ from composer_lm.checkpoints.record import Record
 from composer_lm.evals.evaluator import Evaluator
 from composer_lm.models.network import Trainable
 from composer_lm.optim.groups import parameter_groups
+from composer_lm.optim.parametrisation import SCALABLE, scale_settings, split_by_part
 from composer_lm.optim.schedules import Annealed, Scheduler, build_schedule
 from composer_lm.recipe.foundry.translation import FROM_FOUNDRY
 from composer_lm.training.data_checks import warn_of_the_data
@@ -50,9 +51,18 @@ def build_components(job: Job, device: str = "cpu") -> Components:
     return Components(scheduler, algorithms, evaluators, metrics, callbacks, best_steps(job, metrics))
 
 
-def build_optimizer(job: Job, model: torch.nn.Module, resumed: Record | None = None) -> Any:
+def build_optimizer(job: Job, model: Any, resumed: Record | None = None) -> Any:
     as_begun = {"stacked_matrices": resumed.muon_has_stacks} if resumed else {}
-    return job.recipe.component("optimizer").build(job.clock, params=_groups(job, model), model=model, **as_begun)
+    component, groups, network = job.recipe.component("optimizer"), _groups(job, model), model.network
+    if not (ratios := getattr(network, "size_ratios", None)):
+        return component.build(job.clock, params=groups, model=model, **as_begun)
+    if component.name not in SCALABLE:
+        raise (component.place / "name").error(
+            f"its settings cannot be scaled to model.base_width or base_layers. Choose from: {', '.join(SCALABLE)}."
+        )
+    optimizer = component.build(job.clock, params=split_by_part(groups, network), model=model, **as_begun)
+    scale_settings(optimizer, ratios)
+    return optimizer
 
 
 def check_job(job: Job) -> tuple[Components, Trainable]:

@@ -1,5 +1,6 @@
 """What a job evaluates and when, which steps are its best, and the test after training."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -18,6 +19,7 @@ from composer_lm.data.loader import BatchLoader
 from composer_lm.data.mixture import Mixture
 from composer_lm.distributed.collectives import Ranks
 from composer_lm.distributed.wrappers import unwrapped
+from composer_lm.evals.benchmarks.evaluators import benchmark_evaluators
 from composer_lm.evals.evaluator import Evaluator, ShardEvaluator, score_batches
 from composer_lm.recipe.durations import Every
 from composer_lm.recipe.loaders import EvalLoader
@@ -26,9 +28,11 @@ from composer_lm.training.dataloaders import batch_loader, data_spec
 from composer_lm.training.job import Job
 from data_tools.common.errors import InputError
 
+log = logging.getLogger(__name__)
+
 
 def build_evaluators(job: Job, device: str) -> dict[str, Evaluator]:
-    """One for each `eval_loader`, and then the recipe's `evaluators`, by the label that their metrics' names get."""
+    """Those of `eval_loader`, `evaluators` and `icl_tasks`, by the label that their metrics' names get."""
     subset = job.recipe.eval_subset_num_batches
     evaluators: dict[str, Evaluator] = {}
     for loader, data in job.evals:
@@ -43,7 +47,11 @@ def build_evaluators(job: Job, device: str) -> dict[str, Evaluator]:
         if not (isinstance(evaluator, Evaluator) and directions and set(directions.values()) <= {"min", "max"}):
             raise component.place.error("it must be an `Evaluator` whose `directions` give min or max for each metric.")
         evaluator.fingerprint = f"{evaluator.fingerprint} {component.options}"
-    return evaluators
+    return evaluators | benchmark_evaluators(job.benchmarks, _torch_device(device), job.recipe.icl_interval)
+
+
+def _torch_device(device: str) -> str:
+    return {"gpu": "cuda", "tpu": "xla", "neuron": "xla"}.get(device, device)
 
 
 def _has_another_order_than_released(job: Job, data: Mixture) -> bool:
@@ -76,15 +84,16 @@ class Evaluation(Callback):
 
     def for_composer(self, microbatch: int, kept_step: int | None, ranks: Ranks) -> list[composer.Evaluator]:
         job, specs = self.job, []
-        every = Every(job.recipe.eval_interval, job.clock, also=kept_step)
 
-        def is_due(state: State, event: Event) -> bool:
+        def is_due(every: Every, state: State, event: Event) -> bool:
             is_last = state.timestamp >= state.max_duration
             return event == Event.BATCH_END and (is_last or every.is_due(state.timestamp.batch.value))
 
         rows = job.recipe.device_eval_batch_size or microbatch
-        options = {"eval_interval": is_due, "device_eval_microbatch_size": rows}
         for label, evaluator in self.evaluators.items():
+            every = Every(evaluator.interval or job.recipe.eval_interval, job.clock, also=kept_step)
+            options = {"eval_interval": partial(is_due, every), "device_eval_microbatch_size": rows}
+            evaluator.ranks = ranks
             batches = evaluator.batches(self.task, rows, job.data_parallel)
             counts = ranks.each(batches.__len__)
             if len(set(counts)) > 1 or not counts[0]:  # Composer would stop at the fewest
@@ -101,6 +110,17 @@ class Evaluation(Callback):
                     f"'{label}' has the metrics {sorted(metrics)}, and directions for {sorted(evaluator.directions)}. "
                     "Make `directions` name each metric, in the task or the evaluator."
                 )
+
+    def eval_before_all(self, state: State, logger: Logger) -> None:
+        """So that no callback takes an earlier step's score for this one's."""
+        for label in self.evaluators:
+            for metric in state.eval_metrics[label].values():
+                metric.reset()
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        scored = {label: all(m.update_called for m in state.eval_metrics[label].values()) for label in self.evaluators}
+        if any(scored.values()) and (behind := [label for label, is_scored in scored.items() if not is_scored]):
+            log.warning(f"The run stopped between two evaluations of {', '.join(behind)}, so those scores are earlier.")
 
     def eval_start(self, state: State, logger: Logger) -> None:
         self.task.eval_forward = partial(self.evaluators[state.dataloader_label].score, self.task)
@@ -148,9 +168,8 @@ def score_test_split(
             after_batch()
 
     device, rows = state.device.name, job.recipe.device_eval_batch_size or state.device_train_microbatch_size
-    torch_device = {"gpu": "cuda", "tpu": "xla", "neuron": "xla"}.get(device, device)
     with closing(_loader(job, *job.test, device, -1, rows)) as loader, precision_context(state.precision, device):
-        scores, tables = score_batches(model, batches(loader), torch_device)
+        scores, tables = score_batches(model, batches(loader), _torch_device(device))
     label = job.test[0].prefix
     logger.log_metrics({f"{label}/{name}": value for name, value in scores.items()})
     log_tables(logger, label, tables)

@@ -13,6 +13,7 @@ from composer_lm import registry
 from composer_lm.checkpoints.code_files import read_code
 from composer_lm.checkpoints.run_folder import RunFolder
 from composer_lm.checkpoints.store import CheckpointStore
+from composer_lm.data.benchmarks.prompts import Benchmark, read_benchmarks
 from composer_lm.data.foundry.untokenized import tokenized
 from composer_lm.data.mixture import Mixture
 from composer_lm.data.source import MissingSplit
@@ -32,6 +33,8 @@ from data_tools.tokenizing.tokenizer import fingerprint, load_tokenizer, stored_
 
 log = logging.getLogger(__name__)
 
+_TRIAL_EXAMPLES = 8  # of each benchmark, in a `fast_dev_run`
+
 
 @dataclass(frozen=True)
 class Job(Layout):
@@ -41,6 +44,7 @@ class Job(Layout):
     model_options: dict[str, Any]  # with every default filled in, so that a checkpoint describes itself
     test: tuple[EvalLoader, Mixture] | None = None
     stages: list[Stage] = field(default_factory=list)  # the run's start, and then each phase
+    benchmarks: list[Benchmark] = field(default_factory=list)
 
     @classmethod
     def prepare(cls, recipe: Recipe, world: World) -> "Job":
@@ -56,7 +60,8 @@ class Job(Layout):
             else:
                 log.warning(f"The shards have no '{loader.dataset.split}' split, so it will not be evaluated.")
         options = _model_options(recipe, train, clock)
-        return cls(recipe, world, train, evals, clock, options, _test(recipe, train, clock), stages)
+        test = _test(recipe, train, clock)
+        return cls(recipe, world, train, evals, clock, options, test, stages, _benchmarks(recipe, options))
 
     @property
     def pieces(self) -> int:
@@ -189,6 +194,14 @@ def _test(recipe: Recipe, train: Mixture, clock: Clock) -> tuple[EvalLoader, Mix
     if recipe.test_checkpoint != "auto":
         raise recipe.place("test_checkpoint").error("there is no test split. Convert with --test, or set none.")
     return None
+
+
+def _benchmarks(recipe: Recipe, model_options: dict[str, Any]) -> list[Benchmark]:
+    if recipe.icl_tasks and model_options.get("labels"):
+        raise recipe.place("icl_tasks").error("a classifier predicts no tokens, so it cannot take these. Remove them.")
+    trial = {"limit": _TRIAL_EXAMPLES} if recipe.fast_dev_run else {}
+    with recipe.place("icl_tasks").blamed_for(InputError):
+        return read_benchmarks([task.model_copy(update=trial) for task in recipe.icl_tasks])
 
 
 def _clock(recipe: Recipe, train: Mixture) -> Clock:

@@ -27,7 +27,7 @@ from composer_lm.distributed.parallelize import explaining_compile_failures
 from composer_lm.distributed.precision import choose_precision
 from composer_lm.distributed.signals import Preempted, listening
 from composer_lm.distributed.world import threads_per_rank
-from composer_lm.distributed.wrappers import local
+from composer_lm.distributed.wrappers import local, unwrapped
 from composer_lm.models.network import weights_in
 from composer_lm.training.build import TrainerParts, build_trainer
 from composer_lm.training.components import build_components
@@ -211,7 +211,7 @@ def record_start(job: Job, checkpoints: CheckpointStore | None, start: Start, pa
     """Put the run folder back to where the checkpoint left it, and say what is about to happen."""
     state, saved = parts.trainer.state, start.state
     is_over = saved is not None and not saved.record.before_eval and state.timestamp >= state.max_duration
-    resumes = parts.recorder.summary["resumed_from"]
+    resumes, network = parts.recorder.summary["resumed_from"], unwrapped(state.model).network
     if checkpoints and start.is_own and job.world.rank == 0:
         job.folder.restore_summary(checkpoints.store)
     earlier = job.folder.read_summary() if start.is_own and job.world.rank == 0 else {}
@@ -238,6 +238,8 @@ def record_start(job: Job, checkpoints: CheckpointStore | None, start: Start, pa
         parameters=sum(weights_in(*named) for named in state.model.named_parameters()),
         trainable_parameters=sum(p.numel() for p in state.model.parameters() if p.requires_grad),
         frozen_parameters=sum(weights_in(n, p) for n, p in state.model.named_parameters() if not p.requires_grad),
+        non_embedding_parameters=network.non_embedding_parameters(),
+        flops_per_token=network.flops_per_token(job.clock.seq_len),
         parameters_on_rank_0=sum(local(p).numel() for p in state.model.parameters()),
         **provenance(),
     )

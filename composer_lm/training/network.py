@@ -37,6 +37,8 @@ def build_task(
     once = partial(_forked, ranks.first)
     origin = Origin(job.tokenizer, precision.weight_dtype, job.recipe.seed, job.train.read_tokens, once, notes)
     network, pretrained = _network(job, start, ranks, origin)
+    if start.state and start.state.record.format_version < 4:
+        network.continue_as_first_released()
     network.report()
     check_export(job, network, ranks, is_new=not start.state)
     offered = {"network": network, "tokenizer": job.tokenizer, "teacher": teacher, "settings": job.recipe.distillation}

@@ -14,7 +14,7 @@ from composer_lm.algorithms.averaging import drop_unused_averages
 from composer_lm.checkpoints.attempt import read_owner
 from composer_lm.checkpoints.locating import choose, locate
 from composer_lm.checkpoints.manager import CheckpointManager
-from composer_lm.checkpoints.record import Damaged
+from composer_lm.checkpoints.record import MERGED, Damaged
 from composer_lm.checkpoints.run_folder import RECIPE
 from composer_lm.checkpoints.save_folder import may_be_the_same
 from composer_lm.checkpoints.store import Checkpoint
@@ -151,6 +151,8 @@ def _load_path(job: Job, checkpoints: CheckpointManager) -> Start:
     except Damaged as cause:
         raise recipe.place("load_path").error(f"{folder} is damaged: {cause}. Choose another step.") from None
     job.train.first.check_tokenizer(checkpoint.record.tokenizer, f"that of {folder}")
+    if MERGED in checkpoint.record.files and not recipe.load_weights_only:
+        raise recipe.place("load_path").error("a merged model has no optimizer's state. Set load_weights_only=true.")
     log.info(f"Starting from the {'weights' if recipe.load_weights_only else 'whole state'} of {folder}.")
     if recipe.load_weights_only:
         if again := streams_read_again(job, checkpoint.record, _saved_recipe(checkpoint)):

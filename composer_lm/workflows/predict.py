@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from composer_lm.models.loading.trained import Trained, load_model
+from composer_lm.report.text import write_csv
 from composer_lm.tasks.choice import require_task
 from composer_lm.workflows.outputs import refuse_as_output
-from composer_lm.workflows.prediction_files import RESULTS, TEXTS, InputRow, input_rows, write_csv, write_jsonl
+from composer_lm.workflows.prediction_files import RESULTS, TEXTS, InputRow, input_rows, write_jsonl
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
 from data_tools.inputs.corpus import Corpus

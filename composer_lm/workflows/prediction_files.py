@@ -1,8 +1,6 @@
 """The rows that `predict` reads and writes. Every column of the input is in the output too."""
 
-import csv
 import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, tee
@@ -67,16 +65,3 @@ def _free_name(name: str, taken: tuple[str, ...], values: Any) -> str:
 
 def write_jsonl(file: TextIO, rows: Iterable[dict[str, Any]]) -> None:
     file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
-
-
-def write_csv(file: TextIO, rows: Iterable[dict[str, Any]], names: list[str]) -> None:
-    writer = csv.writer(file, quoting=csv.QUOTE_ALL)  # or a spreadsheet that splits on semicolons would start new cells
-    writer.writerow(map(_cell, names))
-    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
-
-
-def _cell(value: Any) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    cell = json.dumps(value, default=str) if isinstance(value, dict | list) else "" if value is None else str(value)
-    is_number = re.fullmatch(r"[+-]\d+([.,]\d+)?([eE][+-]?\d+)?", cell)
-    return f"'{cell}" if re.match(r"[\t\r\n]|\s*[=+\-@＝＋－＠]", cell) and not is_number else cell

@@ -1,7 +1,7 @@
-"""`eval`: a model's metrics on one split, each row counted once."""
+"""`eval --data`: a model's metrics on one split, each row counted once."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -28,7 +28,11 @@ def score(
     model: str, data: str, split: str = "val", which: str | None = None, *, documents: bool = False, **loading: Any
 ) -> dict[str, float]:
     """With `documents`, their text is scored whole under the model's own tokenizer, and not the rows as they are."""
-    load = cache(partial(load_model, model, which, **loading))
+    return score_shards(cache(partial(load_model, model, which, **loading)), model, data, split, documents)
+
+
+def score_shards(load: Callable[[], Trained], model: str, data: str, split: str, documents: bool) -> dict[str, float]:
+    """`load` gives the model of that name. It is called only once the shards have been found."""
     local, remote = (None, data) if is_url(data) else (data, None)
     source = Source.find(local, remote, split, lambda: load().tokenizer)
     if documents and source.manifest.kind != "text":

@@ -86,16 +86,24 @@ def _find_header(file: TextFile, options: ReadOptions) -> _Header:
         delimiters = "\t,;|" if file.source.format == "tsv" else ",;\t|"
     rows = [row for delimiter in delimiters for row in _first_rows(head, delimiter, options)]
     rows.sort(key=lambda row: (row.line, -len(row.names)))
-    header = next((row for row in rows if useful_columns(row.names, options)), None)
+    header = next((row for row in rows if _used(row.names, file.source, options)), None)
     if header is None:
         names = max(rows, key=lambda row: len(row.names)).names if rows else []
         cause, fix = no_such_columns(names, options)
         raise InputError(f"{file.source.name}, header: {cause}. {fix}. If the file has no header, add one.")
-    if twice := next((name for name in useful_columns(header.names, options) if header.names.count(name) > 1), None):
+    if twice := next(
+        (name for name in _used(header.names, file.source, options) if header.names.count(name) > 1), None
+    ):
         raise InputError(f"{file.source.name}, line {header.line}: two columns are named '{twice}'. Rename one.")
     if rows[0].line < header.line:
         _report_title_rows(file.source.name, header.line)
     return header
+
+
+def _used(names: list[str], source: Source, options: ReadOptions) -> list[str]:
+    """The columns that will be read. None if no record can be made from them."""
+    useful = useful_columns(names, options, of_pairs=source.loads_all_columns)
+    return list(filter(None, names)) if useful and source.loads_all_columns else useful
 
 
 def _first_rows(head: str, delimiter: str, options: ReadOptions) -> Iterator[_Header]:

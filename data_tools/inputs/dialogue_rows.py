@@ -14,7 +14,7 @@ ChatPairs = Literal["none", "questions", "all"]
 QUESTIONS = ("instruction", "question", "query")
 _CONTEXTS = ("input", "context")  # what a question is about, as in Alpaca and Dolly
 _SYSTEMS = ("system", "system_prompt")
-_VERDICTS = ("label", "kto_tag")
+_VERDICTS = ("label", "kto_tag", "weight")
 COMPANIONS = (*_CONTEXTS, *_SYSTEMS, *_VERDICTS, "tools", "functions", "history", "documents", "chat_template_kwargs")
 
 Turns = list[tuple[Turn, bool]]  # each message, and whether it is to be learned
@@ -60,10 +60,16 @@ class DialogueReader:
         return Conversation(tuple(message for message, _ in turns), wanted, self._variables(values)).simplified()
 
     def _is_bad(self, values: Values) -> bool:
-        """Whether the row is marked as an answer to avoid. Any other kind of label is not read."""
-        verdicts = {name: values[name] for name in values if normalized(name) in _VERDICTS}
-        self.use.read(*(name for name, verdict in verdicts.items() if str(verdict).lower() in ("true", "false")))
-        return any(map(is_false, verdicts.values()))
+        """Whether the row is marked as an answer to avoid. A label that is a number may be a class, and is not read."""
+        is_bad = False
+        for name in (name for name in values if normalized(name) in _VERDICTS):
+            verdict = str(values[name]).strip().lower().removesuffix(".0")
+            if verdict in ("true", "false") or (verdict in ("0", "1") and normalized(name) != "label"):
+                self.use.read(name)
+                is_bad |= is_false(verdict)
+            elif verdict == "0":
+                self.use.warn(f"Rows whose '{name}' is 0 are learned: it may be a class. If they are bad, write false.")
+        return is_bad
 
     def _history(self, values: Values) -> Turns:
         """LLaMA-Factory's earlier exchanges, whose answers are learned too."""
@@ -92,6 +98,10 @@ def _said(role: str, text: str) -> Turn:
     return {"role": role, "content": text}
 
 
+def _words(message: Turn) -> list[str]:
+    return [message["role"], *str(message["content"]).split()]
+
+
 def _parsed(half: Any) -> Any:
     """A half of a pair, with its messages as a list even if a CSV cell holds them as JSON."""
     if isinstance(half, str) and half.startswith(('[{"role"', '[{"content"', '[{"from"')):
@@ -110,7 +120,12 @@ def _answered(prompt: Turns, name: str, answer: Any) -> Turns:
         turns = [(_said("assistant", as_text(name, answer)), True)]
     if not any(message["role"] == "assistant" for message, _ in turns):
         raise Unusable(f"'{name}' has no message from the assistant, so nothing to learn")
-    if turns[0][0]["role"] in ("system", "user") and prompt and prompt[-1][0] in (message for message, _ in turns):
-        asked = 1 + max(n for n, (message, _) in enumerate(turns) if message == prompt[-1][0])
-        prompt, turns = turns[:asked], turns[asked:]
+    if turns[0][0]["role"] in ("system", "user") and prompt:
+        repeats = [n + 1 for n, (message, _) in enumerate(turns) if _words(message) == _words(prompt[-1][0])]
+        if not repeats and prompt[-1][0]["role"] == "user":
+            raise Unusable(
+                f"'{name}' is a whole chat that lacks the prompt", "Make the two agree, or remove the prompt"
+            )
+        if repeats:
+            prompt, turns = turns[: repeats[-1]], turns[repeats[-1] :]
     return [*((message, False) for message, _ in prompt), *turns]

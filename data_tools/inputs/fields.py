@@ -73,9 +73,9 @@ def records_of(
         raise unmatched
 
 
-def useful_columns(names: Iterable[str], options: ReadOptions) -> list[str]:
+def useful_columns(names: Iterable[str], options: ReadOptions, of_pairs: bool = False) -> list[str]:
     """The columns that a record could be made from."""
-    pairs = [*_PAIRS, *_RARER_PAIRS, *(TEXT_PAIRS if options.label_field else ())]
+    pairs = [*_PAIRS, *_RARER_PAIRS, *(TEXT_PAIRS if options.label_field or of_pairs else ())]
     known = _named(options) or [*_TEXTS, *_CHATS, "context", *(name for pair in pairs for name in pair)]
     wanted = set(map(normalized, known))
     useful = [name for name in names if normalized(name) in wanted]

@@ -11,7 +11,7 @@ Turn = dict[str, Any]
 REASONING = ("reasoning_content", "reasoning", "thinking", "tool_plan")  # what the templates of various makers call it
 _ROLES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")  # whose text is the call, as JSON
@@ -20,7 +20,7 @@ _THOUGHT_THEN_CALL = re.compile(r"\s*(<think>.*</think>\s*)?(?:<tool_call>)?(.*?
 
 
 def is_false(label: Any) -> bool:
-    return label is False or (isinstance(label, str) and label.strip().lower() == "false")
+    return str(label).strip().lower() in ("false", "0", "0.0")
 
 
 def read_messages(name: str, given: Any) -> list[tuple[Turn, bool]]:
@@ -48,6 +48,8 @@ def _message(given: Values) -> tuple[Turn, bool]:
     role = text_of(speaker, given).strip().lower()
     fields = {key: value for key, value in given.items() if key not in (speaker, body) and not is_blank(value)}
     content, calls = given.get(body), fields.pop("tool_calls", None) or fields.pop("function_call", None)
+    if not content and isinstance(fields.get("refusal"), str):  # OpenAI's place for an answer that declines
+        content = fields.pop("refusal")
     if role in _CALLING_ROLES:
         parts = _THOUGHT_THEN_CALL.fullmatch(text_of(body, given))
         assert parts
@@ -66,7 +68,7 @@ def _is_wanted(fields: Turn) -> bool:
     if weight not in (0, 1, "0", "1"):
         raise Unusable(f"a message has the weight {weight!r}", "Give 0 to leave it out of the loss, or else 1")
     is_refused = is_false(fields.get("label"))
-    if is_refused or fields.get("label") is True:
+    if is_refused or fields.get("label") in (True, "true"):
         del fields["label"]
     return bool(int(weight)) and not is_refused
 

@@ -18,6 +18,7 @@ class FieldUse:
     def __init__(self) -> None:
         self._seen: dict[str, Any] = {}
         self._read: set[str] = set()
+        self.warnings: dict[str, None] = {}
 
     @property
     def unread(self) -> list[str]:
@@ -29,6 +30,9 @@ class FieldUse:
 
     def read(self, *names: str) -> None:
         self._read.update(names)
+
+    def warn(self, warning: str) -> None:
+        self.warnings[warning] = None
 
     def has_read(self, name: str) -> bool:
         return name in self._read

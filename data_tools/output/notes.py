@@ -26,6 +26,8 @@ def report_survey(survey: Survey, checks: TextChecks) -> None:
         more = f" and {len(unread) - 20:,} more" if len(unread) > 20 else ""
         say = log.warning if survey.kind == "dialogue" else log.info
         say(f"Fields that were not read: {', '.join(repr(name[:40]) for name in unread[:20])}{more}")
+    for warning in survey.corpus.reading.use.warnings:
+        log.warning(warning)
     if empty := survey.left_out["empty"]:
         log.warning(f"Empty documents left out: {empty:,}")
     if unwanted := survey.left_out["unwanted"]:

@@ -1,11 +1,13 @@
 """Turns prompt/response pairs and chats into token ids, with the loss on the responses only."""
 
+import json
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from data_tools.common.records import AnyDialogue, Conversation, Pair
 from data_tools.tokenizing.responses import render_chat
@@ -40,8 +42,8 @@ class DialogueEncoder:
         if isinstance(record, Pair):
             text, start = record.prompt + record.response, len(record.prompt)
             spelled = () if self._keeps_special else self._specials.pattern.finditer(text)
-            cuts = sorted({start, *(token.start() + 1 for token in spelled)})  # apart, as they are in generation
-            ids, scored = self._tokenize(text, [(start, len(text))], cuts)
+            cuts = [token.start() + 1 for token in spelled]
+            ids, scored = self._tokenize(text, [(start, len(text))], cuts, restart=start)  # as in generation
             if self._bos is not None and ids[:1] != [self._bos]:
                 ids, scored = [self._bos, *ids], [False, *scored]
             lacks_ending = not (record.response and ids[-1:] == [self._eos])
@@ -60,14 +62,34 @@ class DialogueEncoder:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer)
 
-    def _tokenize(self, text: str, responses: list[tuple[int, int]], cuts: list[int]) -> tuple[list[int], list[bool]]:
+    @cached_property
+    def _in_mid_text(self) -> Tokenizer:
+        """The tokenizer without the space that SentencePiece and others put before a text."""
+        return Tokenizer.from_str(json.dumps(json.loads(self._backend.to_str(), object_hook=_without_prefix)))
+
+    def _parts(self, text: str, cuts: list[int], restart: int) -> Iterator[tuple[int, Encoding]]:
+        """Each part's offset and its tokens. At 0 and at `restart` a text begins, and at a cut it only goes on."""
+        for offset, stop in pairwise([*sorted({0, restart, *cuts}), len(text)]):
+            if offset not in (0, restart):
+                encoding = self._in_mid_text.encode(text[offset:stop], add_special_tokens=False)
+                specials = (n for n, token in enumerate(encoding.tokens) if self._specials.pattern.search(token))
+                if (count := next(specials, None)) is None:
+                    yield offset, encoding
+                    continue
+                special = offset + encoding.offsets[count][0]  # from which on the usual spaces are added again
+                yield offset, self._in_mid_text.encode(text[offset:special], add_special_tokens=False)
+                offset = special
+            yield offset, self._backend.encode(text[offset:stop], add_special_tokens=False)
+
+    def _tokenize(
+        self, text: str, responses: list[tuple[int, int]], cuts: list[int], restart: int = 0
+    ) -> tuple[list[int], list[bool]]:
         """The ids, and whether each is of a response. The text is tokenized in parts, so no token spans a cut."""
         is_response = np.zeros(len(text) + 1, bool)
         for start, end in responses:
             is_response[start:end] = True
         ids, scored = [], []
-        for offset, stop in pairwise([0, *cuts, len(text)]):
-            encoding = self._backend.encode(text[offset:stop], add_special_tokens=False)
+        for offset, encoding in self._parts(text, cuts, restart):
             firsts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T + offset
             begins_inside, ends_inside = is_response[firsts], is_response[np.maximum(firsts, ends - 1)]
             for n in np.flatnonzero(begins_inside != ends_inside):
@@ -77,6 +99,14 @@ class DialogueEncoder:
             ids += encoding.ids
             scored += (begins_inside | ends_inside).tolist()
         return ids, scored
+
+
+def _without_prefix(step: dict[str, Any]) -> dict[str, Any]:
+    """One mapping of a tokenizer's JSON. It may be the vocabulary, in which "type" is a token."""
+    changes: dict[str, Any] = {"Metaspace": {"prepend_scheme": "never"}, "ByteLevel": {"add_prefix_space": False}}
+    if step.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    return step | changes.get(str(step.get("type")), {})
 
 
 def fit_to_row(dialogue: Dialogue, seq_len: int, too_long: str) -> Dialogue | None:

@@ -147,6 +147,20 @@ def test_answers_that_are_marked_as_bad_are_left_out_and_counted(masks, notes):
     assert masks.manifest.unwanted_dialogues == 2 and "`weight: 0`: 2" in notes.text
 
 
+def test_a_zero_marks_an_answer_as_bad_unless_it_may_be_a_class(masks, notes):
+    rows = [{"prompt": "2+2=", "completion": key, key: 0} for key in ("weight", "kto_tag", "label")]
+    assert [found["targets"] for found in masks(rows)] == [["label<|endoftext|>"]]
+    assert "'label' is 0 are learned" in notes.text
+    chat = [user("Hi"), assistant("No", label=0), user("Hm"), assistant(None, refusal="I cannot.")]
+    assert masks([{"messages": chat}], overwrite=True)[0]["targets"] == [f"I cannot.{END}"]
+
+
+def test_an_answer_that_repeats_its_prompt_does_not_double_it(masks):
+    assert masks([{"prompt": "Hi ", "chosen": HELLO}])[0]["text"].count("Hi") == 1
+    with pytest.raises(InputError, match="lacks the prompt"):
+        masks([{"prompt": "Ho", "chosen": HELLO}], overwrite=True)
+
+
 def test_the_first_dialogue_and_the_unread_fields_are_shown(masks, notes):
     masks([{"id": 1, "messages": [user("Hi\x1b"), assistant("Hello")]}, {"messages": HELLO, "label": 3}])
     assert r"user\nHi\x1b<|im_end|>\n<|im_start|>assistant\n[[Hello<|im_end|>]]\n" in notes.text

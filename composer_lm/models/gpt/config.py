@@ -38,6 +38,9 @@ class GPTConfig:
         zero_init_projections: Start the projections into the residual stream at zero.
             Otherwise their deviation is `init_std` / sqrt(2 `n_layers`), as in GPT-2.
         isolate_documents: Keep attention inside each of a row's documents, and count positions from its start.
+        base_width: The `d_model` for which the optimizer's settings and `init_std` are meant. With it they are scaled
+            to this model's width, so that one learning rate serves every size.
+        base_layers: Likewise, the `n_layers` for which they are meant.
     """
 
     vocab_size: PositiveInt
@@ -58,6 +61,8 @@ class GPTConfig:
     init_std: PositiveFloat = 0.02
     zero_init_projections: bool = False
     isolate_documents: bool = False
+    base_width: PositiveInt | None = None
+    base_layers: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         if self.d_model % self.n_heads:
@@ -86,6 +91,14 @@ class GPTConfig:
                 f"about {count:.1e} parameters are over the limit of {limits.PARAMETERS:.0e}. "
                 "Lower d_model or n_layers."
             )
+
+    @property
+    def width_ratio(self) -> float:
+        return self.d_model / (self.base_width or self.d_model)
+
+    @property
+    def depth_ratio(self) -> float:
+        return self.n_layers / (self.base_layers or self.n_layers)
 
     @property
     def head_dim(self) -> int:

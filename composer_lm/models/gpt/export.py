@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -51,9 +52,19 @@ def to_hf(config: GPTConfig, ours: Weights) -> PreTrainedModel:
     """The model on the CPU, in eval mode and in the dtype of the state dict `ours`. It has no special-token ids."""
     if obstacle := export_obstacle(config):
         raise InputError(obstacle)
+    ours = _with_scales_folded_in(config, ours)
     if config.positions == "learned":
         return filled(config, ours, _gpt2_settings(config), _gpt2_weights(config, ours))
     return filled(config, ours, _llama_settings(config), _llama_weights(config, ours))
+
+
+def _with_scales_folded_in(config: GPTConfig, ours: Weights) -> Weights:
+    """No Hugging Face class scales its logits and its residual branches, so the weights before them do."""
+    ratios = {r"norm\.\w+": config.width_ratio, r"blocks\.\d+\.(attention|mlp)\.out\.\w+": config.depth_ratio}
+    scaled = ((pattern, ratio) for pattern, ratio in ratios.items() if ratio != 1)
+    return {**ours} | {
+        name: ours[name] / ratio for pattern, ratio in scaled for name in ours if re.fullmatch(pattern, name)
+    }
 
 
 def filled(config: GPTConfig, ours: Weights, settings: dict[str, Any], weights: dict[str, Tensor]) -> PreTrainedModel:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from composer_lm.models.gpt import export
 from composer_lm.models.gpt.export import NORM_EPS
-from composer_lm.models.network import ElementSizes, Network, Scores
+from composer_lm.models.network import ElementSizes, Network, Scores, SizeRatios
 from composer_lm.models.ops.attention import Documents
 from composer_lm.models.ops.head_loss import head_loss
 from composer_lm.models.ops.matmul import Linear
@@ -28,6 +28,8 @@ class GPT(Network):
         self.config = config
         self.vocab_size, self.max_seq_len = config.vocab_size, config.max_seq_len
         self.isolates_documents = config.isolate_documents
+        if config.base_width or config.base_layers:
+            self.size_ratios = SizeRatios(config.width_ratio, config.depth_ratio)
         self.embedding = nn.Embedding(config.vocab_size, config.d_model)
         self.positions = nn.Embedding(config.max_seq_len, config.d_model) if config.positions == "learned" else None
         self.dropout = nn.Dropout(config.dropout)
@@ -52,8 +54,10 @@ class GPT(Network):
 
     def _draw_weight(self, name: str, module: nn.Linear | nn.Embedding) -> None:
         config = self.config
-        projection_std = 0.0 if config.zero_init_projections else config.init_std / math.sqrt(2 * config.n_layers)
-        nn.init.normal_(module.weight, std=projection_std if name.endswith(".out") else config.init_std)
+        std = config.init_std / math.sqrt(config.width_ratio if name.startswith("blocks.") else 1)
+        layers = config.base_layers or config.n_layers
+        projection_std = 0.0 if config.zero_init_projections else std / math.sqrt(2 * layers)
+        nn.init.normal_(module.weight, std=projection_std if name.endswith(".out") else std)
 
     @property
     def head_weight(self) -> Tensor:
@@ -63,8 +67,15 @@ class GPT(Network):
         hidden = self.hidden_states(input_ids, positions=positions)
         return head_loss(hidden, self.head_weight, targets, by_token=self.token_losses)
 
-    def logits(self, input_ids: Tensor, cache: list[KVCache] | None = None, positions: Tensor | None = None) -> Tensor:
-        return F.linear(self.hidden_states(input_ids, cache, positions), self.head_weight)
+    def logits(
+        self,
+        input_ids: Tensor,
+        cache: list[KVCache] | None = None,
+        positions: Tensor | None = None,
+        places: Tensor | None = None,
+    ) -> Tensor:
+        hidden = self.hidden_states(input_ids, cache, positions)
+        return F.linear(hidden if places is None else hidden.flatten(0, 1)[places], self.head_weight)
 
     def embedding_parameters(self) -> list[nn.Parameter]:
         return [module.weight for module in (self.embedding, self.head) if module is not None]  # type: ignore[misc]
@@ -86,7 +97,7 @@ class GPT(Network):
         x = self.dropout(x)
         for layer, block in enumerate(self.blocks):
             x = block(x, relative, cache[layer] if cache else None, documents)
-        return self.norm(x)
+        return self.norm(x) if self.config.width_ratio == 1 else self.norm(x) / self.config.width_ratio
 
     def relative_positions(self, positions: Tensor, start: int) -> Any:
         """What each block's attention gets of the positions. They follow `start` cached tokens."""
@@ -144,11 +155,13 @@ class Block(nn.Module):
         self.attention = attention
         self.mlp_norm = make_norm(config)
         self.mlp = mlp
+        self.branch_scale = 1 / config.depth_ratio
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, relative: Any, cache: KVCache | None, documents: Documents | None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), relative, cache, documents))
-        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+        attended = self.attention(self.attention_norm(x), relative, cache, documents)
+        x = x.add(self.dropout(attended), alpha=self.branch_scale)
+        return x.add(self.dropout(self.mlp(self.mlp_norm(x))), alpha=self.branch_scale)
 
 
 class Attention(nn.Module):

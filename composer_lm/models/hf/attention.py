@@ -99,7 +99,7 @@ def _fused(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = N
 def _eager(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any) -> Any:
     if _are_positions(attention_mask):
         documents = _documents(attention_mask, *_reach(module, options))
-        attention_mask = _additive(visible(documents.positions, documents.window), q.dtype)
+        attention_mask = _additive(documents.mask(), q.dtype)
     return sys.modules[type(module).__module__].eager_attention_forward(module, q, k, v, attention_mask, **options)
 
 
@@ -126,7 +126,7 @@ def _documents(mask: Tensor, window: int | None, chunk: int | None) -> Documents
     found = {} if torch.compiler.is_compiling() else vars(mask).setdefault("documents", {})
     if (window, chunk) not in found:
         positions = mask[:, 0, 0].clone()  # a view would keep the mask alive
-        found[window, chunk] = Documents(positions % chunk if chunk else positions, window)  # a chunk is a document
+        found[window, chunk] = Documents(positions, window, chunk)
     return found[window, chunk]
 
 

@@ -141,6 +141,10 @@ class HubModel:
                 f"{self.name} has no weights that fit {missing[0]} and {len(missing) - 1} more, so it is not a whole "
                 f"{type(model).__name__}. Choose another model, or check config_overrides."
             )
+        for weight in model.parameters():
+            # A CPU's small products round by their operands' alignment, and a resumed run's weights are aligned.
+            if weight.is_cpu and weight.data_ptr() % 64:
+                weight.data = weight.data.clone()
         return _with_one_text_config(model)
 
     @property

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from composer_lm.models.network import ElementSizes, Network, Scores
 from composer_lm.models.ops.head_loss import head_loss, logits_loss
 from composer_lm.models.probes import is_cache_exact
 from data_tools.common.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 class HFNetwork(Network):
@@ -79,7 +82,13 @@ class HFNetwork(Network):
         nll = logits_loss(output.float(), targets, self.token_losses)
         return Scores(nll, None if torch.is_grad_enabled() else (output.argmax(-1) == targets).sum())
 
-    def logits(self, input_ids: Tensor, cache: "_Cache | None" = None, positions: Tensor | None = None) -> Tensor:
+    def logits(
+        self,
+        input_ids: Tensor,
+        cache: "_Cache | None" = None,
+        positions: Tensor | None = None,
+        places: Tensor | None = None,
+    ) -> Tensor:
         if cache is not None:
             output = self._continue(input_ids, cache)
         else:
@@ -88,6 +97,7 @@ class HFNetwork(Network):
                     output = self._balanced(inputs, targets=input_ids)
                 else:
                     output = self._run(**inputs).logits
+        output = output if places is None else output.flatten(0, 1)[places]
         return output if self.holds_whole_logits else self.head.project(output)
 
     def auxiliary_losses(self) -> dict[str, Tensor]:
@@ -145,6 +155,11 @@ class HFNetwork(Network):
 
     def report(self) -> None:
         experts.report(self.model)
+
+    def continue_as_first_released(self) -> None:
+        if self._balancing_weight:
+            log.warning("An earlier release began this run without the experts' balancing loss, so it goes on so.")
+            self._balancing_weight, self.model.config.get_text_config().output_router_logits = 0.0, False
 
     def check_balancing(self) -> None:
         """Some versions of transformers fail to compute some architectures' balancing loss."""

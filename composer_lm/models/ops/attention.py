@@ -1,5 +1,7 @@
 """Causal attention that stays inside each of a row's documents."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
@@ -13,12 +15,22 @@ _NARROWEST_HEAD = 16  # that FlexAttention takes
 
 
 class Documents:
-    """The documents of a batch, given each token's position in its own. A token sees at most `window` tokens."""
+    """The documents of a batch, given each token's position in its own.
 
-    def __init__(self, positions: Tensor, window: int | None = None) -> None:
-        self.positions = positions
+    A token sees at most `window` tokens, and only those of its own `chunk` of the document.
+    """
+
+    may_branch = False  # see `branching`
+
+    def __init__(self, positions: Tensor, window: int | None = None, chunk: int | None = None) -> None:
+        self.positions = positions % chunk if chunk else positions  # a chunk is a document
         self.window = window
-        self.blocks = block_mask(positions, window) if positions.is_cuda else None
+        self.branches = _ancestors(positions, window, chunk) if self.may_branch else None
+        self.blocks = block_mask(self.positions, window) if positions.is_cuda and not self.may_branch else None
+
+    def mask(self) -> Tensor:
+        """Whether each query sees each key, as (batch, 1, query, key)."""
+        return visible(self.positions, self.window) if self.branches is None else self.branches
 
     def attend(
         self,
@@ -37,22 +49,28 @@ class Documents:
         """
         options: dict[str, Any] = {"scale": scale, "enable_gqa": q.size(1) != k.size(1)}
         # FlexAttention has no dropout, and on a CPU no backward pass.
-        if self.blocks is None or bias is not None:
+        if self.branches is None and (self.blocks is None or bias is not None):
             return self._one_by_one(q, k, v, bias, cap, dropout_p=dropout, **options)
-        if dropout or q.size(-1) < _NARROWEST_HEAD:
+        if self.branches is not None or dropout or q.size(-1) < _NARROWEST_HEAD:
             if cap:
-                return capped_attention(q, k, v, visible(self.positions, self.window), dropout, scale, cap)
-            return self.attend_through_mask(q, k, v, dropout, scale)
+                return capped_attention(q, k, v, self.mask(), dropout, scale, cap)
+            return self.attend_through_mask(q, k, v, dropout, scale, bias)
         if cap:
             options["score_mod"] = lambda score, row, head, query, key: cap * torch.tanh(score / cap)
         flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
         return flex(q, k, v, block_mask=self.blocks, **options)
 
-    def attend_through_mask(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None) -> Tensor:
+    def attend_through_mask(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, bias: Tensor | None = None
+    ) -> Tensor:
         """Attend with a dense mask. That computes the hidden scores too, but the host need not wait for any lengths."""
         if (group := q.size(1) // k.size(1)) > 1:  # the fused kernel that takes a mask cannot share heads
             k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-        return F.scaled_dot_product_attention(q, k, v, visible(self.positions, self.window), dropout, scale=scale)
+        mask = self.mask()
+        if bias is not None:
+            by_position = bias[0][:, self.positions[:, :, None], self.positions[:, None, :]]
+            mask = by_position.transpose(0, 1).masked_fill(~mask, -torch.inf)
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
 
     @cached_property
     def _lengths(self) -> list[int]:
@@ -80,6 +98,29 @@ class Documents:
         return torch.cat(mixed, dim=1).view(*self.positions.shape, q.size(1), -1).transpose(1, 2)
 
 
+@contextmanager
+def branching() -> Iterator[None]:
+    """In this context a position may fall back to any earlier one, and the text then branches off there.
+
+    At the positions `0 1 2 2`, the last token follows the first two, and does not see the third.
+    """
+    Documents.may_branch = True
+    try:
+        yield
+    finally:
+        Documents.may_branch = False
+
+
+def _ancestors(positions: Tensor, window: int | None, chunk: int | None) -> Tensor:
+    """A key is seen until a later token has a position that is no higher than its own."""
+    columns = torch.arange(positions.size(1), device=positions.device)
+    queries, keys = positions[:, None, :, None], positions[:, None, None, :]
+    seen = (columns[:, None] >= columns) & ~((columns[:, None] > columns) & (queries <= keys)).cummax(2).values
+    if window:
+        seen &= queries - keys < window
+    return seen & (queries // chunk == keys // chunk) if chunk else seen
+
+
 def capped_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None, cap: float
 ) -> Tensor:
@@ -94,6 +135,8 @@ def capped_attention(
 
 def visible(positions: Tensor, window: int | None = None) -> Tensor:
     """Whether each query sees each key, as (batch, 1, query, key)."""
+    if Documents.may_branch:
+        return _ancestors(positions, window, None)
     columns = torch.arange(positions.size(1), device=positions.device)
     distance = columns[:, None] - columns
     reach = positions.clamp(max=window - 1) if window else positions

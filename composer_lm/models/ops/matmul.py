@@ -4,6 +4,7 @@ torch sends fp32 products to MKL, which does not use AVX-512 on AMD's processors
 fast there. The choice goes by the processor and not by a timing, so that a resumed run rounds as it did before.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from composer_lm.compat import onednn_linear
+
+_FEWEST_ROWS = 16  # of a product that repays oneDNN's reordering of the weight
 
 
 @cache
@@ -55,6 +59,22 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total += a @ b`, where `total` may be of a wider type."""
     return total.add_(product(a, b)) if uses_onednn(a) or a.dtype != total.dtype else total.addmm_(a, b)
+
+
+def faster_products() -> AbstractContextManager[Any]:
+    """A context, for passes without gradients, in which any model's linear layers use the faster library."""
+    return _ThroughOnednn() if _prefers_onednn() else nullcontext()
+
+
+class _ThroughOnednn(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.linear, torch.addmm) and not (kwargs or types) and len(args) > 1:
+            # GPT-2's layers call `addmm`.
+            x, weight, *bias = args if func is F.linear else (args[1], args[2].T, args[0])
+            is_plain = weight.ndim == 2 and all(each is None or each.ndim == 1 for each in bias)
+            if is_plain and x.shape[:-1].numel() >= _FEWEST_ROWS and uses_onednn(x) and uses_onednn(weight):
+                return onednn_linear(x, weight, *bias)
+        return func(*args, **kwargs or {})
 
 
 class Linear(nn.Linear):

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from composer_lm.recipe.benchmarks import listed_tasks
 from composer_lm.recipe.foundry import training
 from composer_lm.recipe.foundry.loaders import translate_loaders
 from composer_lm.recipe.foundry.models import translate_model, translate_tokenizer
@@ -75,14 +76,11 @@ def _name(top: Section) -> None:
 
 def _schedule(top: Section) -> None:
     values = top.values
-    top.only(
-        "Remove it, and score an export with lm-evaluation-harness.",
-        **dict.fromkeys(["icl_tasks", "eval_gauntlet", "icl_seq_len", "icl_subset_num_batches"]),
-    )
+    _benchmarks(top)
     top.only("Set train_loader.dataset.epoch_size instead.", train_subset_num_batches=-1)
     top.only("A loss is always the mean over a batch's tokens. Remove it.", accumulate_train_batch_on_tokens=True)
     top.default(eval_interval=1, test_checkpoint="auto" if values.get("test_loader") else "none")
-    if not values.get("eval_loader"):
+    if not (values.get("eval_loader") or values.get("icl_tasks")):
         del values["eval_interval"]
         if values.pop("eval_first", False):
             top.note("eval_first", "left out: there is no eval_loader")
@@ -91,6 +89,15 @@ def _schedule(top: Section) -> None:
     for key in ("max_duration", "eval_interval", "save_interval", "console_log_interval"):
         if type(values.get(key)) is int:
             values[key] = f"{values[key]}ep"
+
+
+def _benchmarks(top: Section) -> None:
+    top.replace("eval_gauntlet", "replaced by one centred mean over all the tasks")
+    top.only("Give each task a `limit` on its examples instead.", icl_subset_num_batches=-1)
+    if length := top.values.pop("icl_seq_len", None):
+        with (top.place / "icl_tasks").blamed_for(ValueError):
+            tasks = listed_tasks(top.values.get("icl_tasks"))
+        top.values["icl_tasks"] = [{"max_seq_len": length} | task if isinstance(task, dict) else task for task in tasks]
 
 
 def _checkpoints(top: Section) -> None:

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from composer_lm.distributed.launcher import MOST_RANKS
 from composer_lm.recipe.loading import as_overrides, find_recipe, load_recipe, merged_recipe
@@ -20,6 +20,7 @@ from composer_lm.studies.sweeps.space import MOST_POINTS, Settings, Space
 from data_tools.common.storage import Store, is_url
 
 _LARGEST_GRID = 10_000
+_MOST_SEEDS = 100
 
 
 class Objective(Section):
@@ -72,11 +73,23 @@ class SweepFile(Section):
     storage: str | None = None
     ranks: int = Field(1, gt=0, le=MOST_RANKS)
     seed: Seed = 17
+    seeds: list[Seed] = Field(default_factory=list, max_length=_MOST_SEEDS)
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _counted(cls, given: Any) -> Any:
+        if type(given) is int and not 0 < given <= _MOST_SEEDS:
+            raise ValueError(f"give a number of seeds from 1 to {_MOST_SEEDS}, or a list of them.")
+        return list(range(1, given + 1)) if type(given) is int else given
 
     @model_validator(mode="after")
     def _check(self) -> "SweepFile":
         if self.method != "grid" and not self.run_cap:
             raise BadKey("method", f"a {self.method} search has no end of its own. Add `run_cap`.")
+        if len(set(self.seeds)) < len(self.seeds):
+            raise BadKey("seeds", "a seed is here twice, and would give the same run. Remove one.")
+        if self.seeds and "seed" in self.parameters:
+            raise BadKey("seeds", "`seed` is a parameter too. Remove that.")
         if self.sweep_dir and is_url(self.sweep_dir):
             raise BadKey("sweep_dir", "this must be a local folder. Give the URL as the recipe's `save_folder`.")
         return self
@@ -127,9 +140,15 @@ class Sweep:
     def trial_folder(self, number: int) -> Path:
         return self.folder / f"trial-{number}"
 
-    def trial_overrides(self, number: int, settings: Settings) -> list[str]:
-        resuming = {"autoresume": True, "save_overwrite": False}
-        return self._placed(settings | resuming, str(number), self.trial_folder(number))
+    def run_folder(self, number: int, seed: int | None = None) -> Path:
+        """Of a trial's run under one of the `seeds`. Without those, it is the trial's own."""
+        return self.trial_folder(number) if seed is None else self.trial_folder(number) / f"seed-{seed}"
+
+    def trial_overrides(self, number: int, settings: Settings, seed: int | None = None) -> list[str]:
+        settings = settings | {"autoresume": True, "save_overwrite": False} | ({} if seed is None else {"seed": seed})
+        return self._placed(
+            settings, str(number) if seed is None else f"{number}-{seed}", self.run_folder(number, seed)
+        )
 
     def standalone_recipe(self, settings: Settings) -> dict[str, Any]:
         """A whole recipe with these settings, for a run outside the sweep."""

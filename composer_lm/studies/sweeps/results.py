@@ -12,11 +12,13 @@ import yaml
 
 from composer_lm.checkpoints.run_folder import REPORT, RunFolder
 from composer_lm.recipe.secrets import without_secrets
+from composer_lm.report import noise
 from composer_lm.report.chart import Line, line_chart, swatch
 from composer_lm.report.page import document
 from composer_lm.report.table import Markup, differences, table
+from composer_lm.report.text import aligned
 from composer_lm.studies.sweeps.definition import Sweep
-from composer_lm.studies.sweeps.study import Result
+from composer_lm.studies.sweeps.study import Result, without_seed
 from data_tools.common.errors import InputError
 from data_tools.common.ownership import is_among, not_ours
 from data_tools.common.storage import Store
@@ -48,8 +50,10 @@ def write_results(sweep: Sweep, ranking: Sequence[Result]) -> None:
     folder.write(TRIALS, json.dumps(without_secrets(trials), indent=2).encode())
     folder.write(REPORT, document(sweep.file.name, "\n".join(_sections(sweep, ranking))).encode(errors="replace"))
     if best := best_of(ranking):
-        heading = f"# Trial {best.number} of the sweep {sweep.file.name}: {sweep.file.metric.name} {best.value}\n"
-        recipe = without_secrets(sweep.standalone_recipe(best.settings))
+        value = best.value if len(best.values) < 2 else f"{_over_seeds(best)}, the mean of {len(best.values)} seeds"
+        heading = f"# Trial {best.number} of the sweep {sweep.file.name}: {sweep.file.metric.name} {value}\n"
+        # A search over nothing but the seed has only that to give.
+        recipe = without_secrets(sweep.standalone_recipe(without_seed(best.settings) or best.settings))
         folder.write(BEST, (heading + yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)).encode())
 
 
@@ -58,9 +62,7 @@ def best_of(ranking: Sequence[Result]) -> Result | None:
 
 
 def ranked_table(sweep: Sweep, ranking: Sequence[Result]) -> str:
-    rows = _rows(sweep, ranking)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(aligned(_rows(sweep, ranking)))
 
 
 def _rows(sweep: Sweep, ranking: Sequence[Result]) -> list[list[str]]:
@@ -72,7 +74,20 @@ def _rows(sweep: Sweep, ranking: Sequence[Result]) -> list[list[str]]:
         value = "-" if result.value is None else _shown(result.value)
         rows.append([str(rank) if result.status == "finished" else "-", str(result.number), result.status, value])
         rows[-1] += settings
+    if any(len(result.values) > 1 for result in ranking):
+        rows[0] += ["mean over seeds", "against the best"]
+        for row, result in zip(rows[1:], ranking, strict=True):
+            row += [_over_seeds(result), _against(ranking[0], result)] if result.values else ["-", ""]
     return rows
+
+
+def _over_seeds(result: Result) -> str:
+    return noise.with_interval(result.values, ".4g")
+
+
+def _against(best: Result, result: Result) -> str:
+    is_same = without_seed(result.settings) == without_seed(best.settings)
+    return "best" if is_same else noise.verdict(noise.p_value(best.values, result.values))
 
 
 def _shown(value: Any) -> str:
@@ -85,7 +100,8 @@ def _sections(sweep: Sweep, ranking: Sequence[Result]) -> Iterator[str]:
         yield f"<p>{escape(without_secrets(sweep.file.description))}</p>"
     heading, *rows = _rows(sweep, ranking)
     for colour, row in enumerate(rows):
-        link = f'<a href="{sweep.trial_folder(int(row[1])).name}/{REPORT}">{row[1]}</a>'
+        folder = sweep.run_folder(int(row[1]), *sweep.file.seeds[:1]).relative_to(sweep.folder)
+        link = f'<a href="{folder}/{REPORT}">{row[1]}</a>'
         row[1] = Markup(swatch(colour, row[2] != "finished") * (colour < _MOST_CURVES) + link)
     yield table(heading, rows)
     yield f'<div class="charts">{"".join(_charts(sweep, ranking))}</div>'
@@ -102,22 +118,25 @@ def _charts(sweep: Sweep, ranking: Sequence[Result]) -> Iterator[str]:
     if curves:
         yield line_chart(f"{objective.name}, each time it was logged", curves, is_wide=True, may_be_log=True)
     scored = [(colour, result, result.value) for colour, result in enumerate(ranking) if result.value is not None]
-    axes = {"trial": {result.number: result.number for result in ranking}} | dict(_numeric_axes(sweep, ranking))
-    for title, positions in axes.items():
+    for title, positions, categories in [("trial", {r.number: r.number for r in ranking}, []), *_axes(sweep, ranking)]:
         dots = [
             Line(f"trial {result.number}, {result.status}", [positions[result.number]], [value], colour)
             for colour, result, value in scored
             if result.number in positions
         ]
         if dots:
-            yield line_chart(f"{objective.name} by {title}", dots, may_be_log=True)
+            yield line_chart(f"{objective.name} by {title}", dots, may_be_log=True, categories=categories)
 
 
-def _numeric_axes(sweep: Sweep, ranking: Sequence[Result]) -> Iterator[tuple[str, dict[int, Any]]]:
+def _axes(sweep: Sweep, ranking: Sequence[Result]) -> Iterator[tuple[str, dict[int, Any], list[str]]]:
+    """For each parameter that varies: a title, each trial's place, and the places' names if they are no numbers."""
     for key, parameter in sweep.space.parameters.items():
         values = {result.number: result.settings[key] for result in ranking if key in result.settings}
-        if all(type(value) in (int, float) for value in values.values()) and len(set(values.values())) > 1:
-            if "log" in parameter.kind and min(values.values()) > 0:
-                yield f"log10 of {key}", {number: math.log10(value) for number, value in values.items()}
-            else:
-                yield key, values
+        if len(names := sorted(set(map(_shown, values.values())))) < 2:
+            continue
+        if not all(type(value) in (int, float) for value in values.values()):
+            yield key, {number: names.index(_shown(value)) for number, value in values.items()}, names
+        elif (least := min(values.values())) > 0 and ("log" in parameter.kind or max(values.values()) > 20 * least):
+            yield f"log10 of {key}", {number: math.log10(value) for number, value in values.items()}, []
+        else:
+            yield key, values, []

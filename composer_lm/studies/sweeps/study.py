@@ -1,18 +1,17 @@
 """What a sweep remembers, in Optuna: which trial comes next, which to prune, and how each ended."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
-
-from filelock import FileLock, Timeout
-from omegaconf import OmegaConf
 
 from composer_lm.recipe.changes import changes, with_defaults
 from composer_lm.recipe.loading import merged_recipe
 from composer_lm.recipe.secrets import without_secrets
+from composer_lm.studies.sharing import FREE, locked, open_storage
 from composer_lm.studies.sweeps.definition import Sweep
 from composer_lm.studies.sweeps.space import Settings
 from data_tools.common.errors import InputError, import_extra
@@ -23,8 +22,6 @@ if TYPE_CHECKING:
 
 _STATUSES = {"COMPLETE": "finished", "PRUNED": "pruned", "RUNNING": "running", "FAIL": "failed"}  # in rank order
 _RANDOM_STARTS = 5
-# A machine may have its own value of these, and the trials can still be compared.
-_FREE = ("code_paths", "loggers", "device_train_microbatch_size", "max_wall_time")
 
 
 @dataclass(frozen=True)
@@ -35,24 +32,20 @@ class Result:
     settings: Settings
     curve: list[float]
     cause: str | None  # of a failure
+    values: list[float] = field(default_factory=list)  # under each seed that its settings have finished with
 
 
 class Study:
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, file = sweep, sweep.file
         self.optuna = optuna = import_extra("optuna", "sweep", "A sweep")
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
         Store(str(sweep.folder)).check_writable()
         pruner = optuna.pruners.NopPruner()
         if band := file.early_terminate:  # W&B's Hyperband is one bracket of successive halving
             pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=band.first_rung, reduction_factor=band.eta)
-        try:
-            url = OmegaConf.create({"url": file.storage or f"sqlite:///{sweep.folder.absolute()}/study.db"}).url
-            self.storage = optuna.storages.RDBStorage(url)
-        except Exception as error:  # each database's driver has its own
-            cause = without_secrets(str(error.__cause__ or error).splitlines()[0])
-            fix = "Check the URL, and that its driver is installed."
-            raise (sweep.place / "storage").error(f"the study cannot be opened: {cause}. {fix}") from None
+        self.storage = open_storage(
+            optuna, file.storage or f"sqlite:///{sweep.folder.absolute()}/study.db", sweep.place
+        )
         self.study = optuna.create_study(
             storage=self.storage, study_name=file.name, direction=file.metric.goal, pruner=pruner, load_if_exists=True
         )
@@ -78,7 +71,8 @@ class Study:
         self.study.tell(trial, state=self.optuna.trial.TrialState.PRUNED)
         return True
 
-    def finish(self, trial: "Trial", value: float) -> None:
+    def finish(self, trial: "Trial", value: float, by_seed: Sequence[float] = ()) -> None:
+        trial.set_user_attr("values", list(by_seed))
         self.study.tell(trial, value)
 
     def fail(self, trial: "Trial", cause: str) -> None:
@@ -92,8 +86,18 @@ class Study:
             status, notes = _STATUSES[trial.state.name], trial.user_attrs
             curve = [value for _, value in sorted(trial.intermediate_values.items())]
             value = {"finished": trial.value, "failed": None}.get(status, objective.of(curve))
-            results.append(Result(trial.number, status, value, notes["settings"], curve, notes.get("cause")))
-        return sorted(results, key=lambda r: (order.index(r.status), r.value is None, objective.sign * (r.value or 0)))
+            values = (notes.get("values") or [value]) if status == "finished" else []
+            results.append(Result(trial.number, status, value, notes["settings"], curve, notes.get("cause"), values))
+
+        def rank(result: Result) -> tuple[float, ...]:
+            mean = statistics.fmean(result.values or [result.value or 0])
+            return (
+                order.index(result.status),
+                result.value is None,
+                *(objective.sign * v for v in (mean, result.value or 0)),
+            )
+
+        return sorted(_pooled_over_seeds(results), key=rank)
 
     def _may_be_abandoned(self, trial: Any) -> bool:
         """A trial continues where its folder is. One that never got so far may be another machine's newest."""
@@ -106,7 +110,7 @@ class Study:
     def _claimed(self, number: int) -> Iterator[tuple["Trial", Settings]]:
         if number >= self.sweep.size:  # two machines asked for the last trial at once
             return
-        with self._lock(number) as is_ours:
+        with locked(self.sweep.trial_folder(number) / ".sweep-lock") as is_ours:
             study_id = self.storage.get_study_id_from_name(self.study.study_name)
             trial_id = self.storage.get_trial_id_from_study_id_trial_number(study_id, number)
             if not is_ours or self.storage.get_trial(trial_id).state.is_finished():
@@ -117,18 +121,6 @@ class Study:
                 grid = self.sweep.grid
                 trial.set_user_attr("settings", grid[number] if grid else self.sweep.space.suggest(trial))
             yield trial, trial.user_attrs["settings"]
-
-    @contextmanager
-    def _lock(self, number: int) -> Iterator[bool]:
-        lock, is_ours = FileLock(self.sweep.trial_folder(number) / ".sweep-lock", timeout=0), True
-        try:
-            lock.acquire()
-        except OSError as error:  # any other error is a file system without locks, of which the run warns
-            is_ours = not isinstance(error, Timeout)
-        try:
-            yield is_ours
-        finally:
-            lock.release()
 
     def _sampler(self, number: int) -> Any:
         """The sampler, seeded by the trial, or a sweep that is started again would draw its first points again."""
@@ -156,8 +148,9 @@ class Study:
 
     def _refuse_changes(self) -> None:
         sweep = self.sweep
-        recipe = {key: part for key, part in merged_recipe(sweep.recipe, sweep.overrides).items() if key not in _FREE}
+        recipe = {key: part for key, part in merged_recipe(sweep.recipe, sweep.overrides).items() if key not in FREE}
         terms = sweep.file.model_dump(include={"method", "early_terminate", "metric"})
+        terms |= {"seeds": sweep.file.seeds} if sweep.file.seeds else {}
         del terms["metric"]["target"]
         terms |= {"parameters": sweep.file.parameters, "order of parameters": list(sweep.space.parameters)}
         terms = json.loads(json.dumps(terms | {"recipe": recipe, "recipe.variables": recipe.get("variables")}))
@@ -172,3 +165,20 @@ class Study:
                 f"The sweep '{sweep.file.name}' began under other terms ({change}), so its trials would not compare "
                 f"fairly. Undo that, or give it another `name` and a folder other than {sweep.folder}."
             )
+
+
+def _pooled_over_seeds(results: list[Result]) -> list[Result]:
+    """Where `seed` is a parameter, trials that differ in nothing else count by their mean, and not by their luck."""
+    keys = [json.dumps(without_seed(result.settings), sort_keys=True) for result in results]
+    by_seed: dict[str, dict[int, float]] = defaultdict(dict)
+    for key, result in zip(keys, results, strict=True):
+        if "seed" in result.settings and result.values:
+            by_seed[key][result.settings["seed"]] = result.values[0]
+    return [
+        replace(result, values=list(by_seed[key].values())) if result.values and by_seed[key] else result
+        for key, result in zip(keys, results, strict=True)
+    ]
+
+
+def without_seed(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key != "seed"}

@@ -38,6 +38,7 @@ _ISOLATED = (
     *(f"{key}=null" for key in ("eval_loader", "evaluators", "eval_interval", "loggers", "tokenizer", "max_wall_time")),
     *(f"{key}=null" for key in ("save_folder", "save_interval", "resume_from", "load_path", "load_which", "callbacks")),
     *(f"{key}=null" for key in ("test_loader", "test_checkpoint", "export_folder", "debugger_port", "profiler")),
+    *(f"{key}=null" for key in ("icl_tasks", "icl_interval")),
     *(f"{key}=false" for key in ("load_weights_only", "eval_first", "fast_dev_run")),
     *(f"{key}=null" for key in ("phases", "skip_batches")),
     "export_which=auto",

@@ -1,19 +1,21 @@
 """`sweep`: search for a recipe's best settings, one trial after another, continuing from where the search was."""
 
 import logging
-import time
+import statistics
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from composer_lm.checkpoints.run_folder import REPORT, RunFolder
+from composer_lm.checkpoints.run_folder import REPORT
 from composer_lm.distributed.signals import Preempted, StopRequest, listening
 from composer_lm.distributed.world import World
 from composer_lm.recipe.loading import as_overrides, load_recipe
 from composer_lm.recipe.secrets import without_secrets
+from composer_lm.report.noise import with_interval
+from composer_lm.studies.process import OUTPUT, Curve, ForkServer, Runner
 from composer_lm.studies.sweeps.definition import Sweep
-from composer_lm.studies.sweeps.process import OUTPUT, Curve, ending, training
 from composer_lm.studies.sweeps.results import BEST, best_of, check_results_are_ours, ranked_table, write_results
 from composer_lm.studies.sweeps.space import Settings
 from composer_lm.studies.sweeps.study import Result, Study
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_POLL = 0.1  # seconds
-
 
 def sweep(
     path: str | Path, overrides: Sequence[str] = (), *, ranks: int | None = None, out: str | None = None
@@ -39,15 +39,16 @@ def sweep(
     import_extra("optuna", "sweep", "A sweep")
     check_results_are_ours(defined)
     log.info("Checking the search space.")
-    check_apart(defined)
-    study, request = Study(defined), StopRequest()
-    with listening(request):
-        for trial, settings in study.trials():
-            log.info(f"Trial {trial.number} runs with {' '.join(as_overrides(without_secrets(settings)))}")
-            log.info(f"Trial {trial.number} {_run_trial(study, trial, settings, request)}")
-            write_results(defined, study.ranking())
-            if request.is_made:
-                raise Preempted(f"stopped after trial {trial.number}. Run the same command to continue.")
+    with closing(ForkServer()) as server:
+        check_apart(defined, server)
+        study, runner = Study(defined), Runner(defined.recipe, defined.file.ranks, server, StopRequest())
+        with listening(runner.request):
+            for trial, settings in study.trials():
+                log.info(f"Trial {trial.number} runs with {' '.join(as_overrides(without_secrets(settings)))}")
+                log.info(f"Trial {trial.number} {_run_trial(study, trial, settings, runner)}")
+                write_results(defined, study.ranking())
+                if runner.request.is_made:
+                    raise Preempted(f"stopped after trial {trial.number}. Run the same command to continue.")
     write_results(defined, ranking := study.ranking())
     print(ranked_table(defined, ranking))
     if any(result.status == "running" for result in ranking):
@@ -59,46 +60,54 @@ def sweep(
     return ranking
 
 
-def _run_trial(study: Study, trial: "Trial", settings: Settings, request: StopRequest) -> str:
-    """Run a trial, record in the study how it ends, and return that in words."""
-    defined, objective = study.sweep, study.sweep.file.metric
-    folder = defined.trial_folder(trial.number)
+def _run_trial(study: Study, trial: "Trial", settings: Settings, runner: Runner) -> str:
+    """Run a trial under each seed, record in the study how it ends, and return that in words."""
+    defined, objective, values = study.sweep, study.sweep.file.metric, list[float]()
 
     def fail(cause: str) -> str:
         study.fail(trial, cause)
         return f"failed: {cause}"
 
-    try:  # the check saw the bounds of each range, but not this point between them
-        overrides = defined.trial_overrides(trial.number, settings)
-        last_step = Job.prepare(load_recipe(defined.recipe, overrides), World()).last_step
-    except InputError as error:
-        return fail(str(error))
-    with closing(Curve(folder, objective.name)) as curve:
-        reported = 0
+    seeds: Sequence[int | None] = defined.file.seeds
+    for seed in seeds or [None]:
+        try:  # the check saw the bounds of each range, but not this point between them
+            overrides = defined.trial_overrides(trial.number, settings, seed)
+            last_step = Job.prepare(load_recipe(defined.recipe, overrides), World()).last_step
+        except InputError as error:
+            return fail(str(error))
+        folder = defined.run_folder(trial.number, seed)
+        with closing(Curve(folder, objective.name)) as curve:
+            # The first seed decides on pruning, so that a hopeless trial costs only a part of one run.
+            watch = _Watch(None if values else study, trial, curve, last_step)
+            cause = runner.finish(f"trial {trial.number}", overrides, folder, watch.is_pruned)
+            if watch.pruned_at:
+                return f"was pruned at step {watch.pruned_at}."
+            watch.is_pruned(is_running=False)
+        if cause:
+            return f"{fail(cause)} (see {folder / OUTPUT})"
+        if (value := objective.of(curve.values)) is None:
+            return fail(f"it logged no finite {objective.name}.")
+        values.append(value)
+    study.finish(trial, statistics.fmean(values), values)
+    return f"finished with {objective.name} {with_interval(values, '.6g')}."
 
-        def is_pruned(is_running: bool) -> bool:
-            nonlocal reported
-            curve.read_on()
-            while reported < len(curve.values):
-                step, value, reported = curve.steps[reported], curve.values[reported], reported + 1
-                if study.report(trial, reported, value, may_prune=is_running and step < last_step):
-                    return True
-            return False
 
-        if RunFolder(folder).read_summary().get("status") not in ("finished", "stopped_early"):
-            with training(defined.recipe, overrides, defined.file.ranks, folder) as process:
-                while process.poll() is None and not request.is_made:
-                    if is_pruned(is_running=True):
-                        return f"was pruned at step {curve.steps[reported - 1]}."
-                    time.sleep(_POLL)
-            status, cause = ending(process.returncode, folder)
-            if status and (request.is_made or status == Preempted.exit_status):
-                raise Preempted(f"stopped in trial {trial.number}. Run the same command to continue.")
-            if status:
-                is_pruned(is_running=False)
-                return f"{fail(cause)} (see {folder / OUTPUT})"
-        is_pruned(is_running=False)
-    if (value := objective.of(curve.values)) is None:
-        return fail(f"it logged no finite {objective.name}.")
-    study.finish(trial, value)
-    return f"finished with {objective.name} {value:.6g}."
+@dataclass
+class _Watch:
+    """Reads a run's values as they are logged, and reports them to the study, if it is given one."""
+
+    study: Study | None
+    trial: "Trial"
+    curve: Curve
+    last_step: int
+    reported: int = 0
+    pruned_at: int | None = None
+
+    def is_pruned(self, is_running: bool = True) -> bool:
+        self.curve.read_on()
+        while self.study and self.reported < len(self.curve.values) and not self.pruned_at:
+            step, value = self.curve.steps[self.reported], self.curve.values[self.reported]
+            self.reported += 1
+            if self.study.report(self.trial, self.reported, value, may_prune=is_running and step < self.last_step):
+                self.pruned_at = step
+        return self.pruned_at is not None

@@ -8,6 +8,7 @@ from composer_lm.distributed.world import World
 from composer_lm.recipe.loading import as_overrides, load_recipe
 from composer_lm.recipe.schema import Recipe
 from composer_lm.recipe.secrets import without_secrets
+from composer_lm.studies.process import ForkServer
 from composer_lm.studies.sweeps.definition import Sweep
 from composer_lm.studies.sweeps.space import Settings
 from composer_lm.training.job import Job
@@ -18,10 +19,10 @@ from data_tools.common.errors import InputError, did_you_mean
 _ALWAYS_LOGGED = ("train/loss", "throughput/tokens_per_sec")
 
 
-def check_apart(sweep: Sweep) -> None:
+def check_apart(sweep: Sweep, server: ForkServer | None = None) -> None:
     """Report at once what needs no torch, and then check the rest in another process."""
     check_recipes(sweep)
-    in_own_process(partial(check_components, sweep))
+    (server.call if server else in_own_process)(partial(check_components, sweep))
 
 
 def check_recipes(sweep: Sweep) -> None:
@@ -75,14 +76,16 @@ def _refuse_test_metric(sweep: Sweep, recipe: Recipe) -> None:
 def _check_objective(sweep: Sweep, job: Job) -> None:
     from composer_lm.training.components import build_components
 
-    objective, place, evaluated = sweep.file.metric, sweep.place / "metric", build_components(job).metrics
+    objective, place, components = sweep.file.metric, sweep.place / "metric", build_components(job)
+    evaluated = components.metrics
     known = [*evaluated, *_ALWAYS_LOGGED]
     if objective.name not in known and not job.recipe.code_paths:  # a user's callback may log anything
         raise (place / "name").error(f"the recipe logs no such metric. {did_you_mean(objective.name, known)}")
     is_gain = evaluated.directions.get(objective.name) == "max" or objective.name.startswith("throughput/")
     if is_gain and "goal" not in objective.model_fields_set:
         raise place.error(f"{objective.name} would be minimized. Add `goal: maximize`.")
-    if sweep.file.early_terminate and objective.name in evaluated and not job.recipe.eval_interval:
+    evaluator = components.evaluators.get(objective.name.rpartition("/")[0])
+    if sweep.file.early_terminate and evaluator and not (evaluator.interval or job.recipe.eval_interval):
         raise (sweep.place / "early_terminate").error(
             "a trial that is evaluated only at its end cannot be pruned. Set the recipe's eval_interval."
         )

@@ -1,5 +1,6 @@
 """A request to stop does not wait for the step to end, nor for a shard."""
 
+import itertools
 import threading
 from pathlib import Path
 
@@ -55,8 +56,10 @@ def test_a_run_that_waits_for_a_shard_stops_and_saves(tmp_path, s3, proxy, monke
             may_answer.wait(60)
 
     def wait_and_preempt(self, arrives_soon, during_eval):
-        wait(self, lambda: arrives_soon() or (is_asked_for.is_set() and preempt(None)), during_eval)
+        may_stop = next(batches) >= 2  # a busy machine is late with the first ones too
+        wait(self, lambda: arrives_soon() or (may_stop and is_asked_for.is_set() and preempt(None)), during_eval)
 
+    batches = itertools.count()
     wait, proxy.rule = Preemption.wait_for_batch, never_answer
     with monkeypatch.context() as patches, pytest.raises(Preempted, match="and saved"):
         patches.setattr(Preemption, "wait_for_batch", wait_and_preempt)

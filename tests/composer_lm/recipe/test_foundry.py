@@ -74,7 +74,7 @@ def test_generation_is_greedy_unless_it_samples():
 @pytest.mark.parametrize(
     ("override", "told"),
     [
-        ("icl_tasks=tasks.yaml", "lm-evaluation-harness"),
+        ("icl_subset_num_batches=5", "a `limit`"),
         ("tp_config={strategy: ffn}", "fsdp_config"),
         ("load_path=old/latest-rank0.pt", "Hugging Face folder"),
         ("global_sed=1", "unknown key"),
@@ -88,7 +88,7 @@ def test_generation_is_greedy_unless_it_samples():
         ("train_loader.dataset.max_seq_len=16", "equal"),
         ("train_loader.dataset.batching_method=stratified", "not supported"),
         ("optimizer.name=clip_lion", "decoupled_lionw"),
-        ("callbacks.hf_checkpointer={save_folder: x, mlflow_registered_model_name: y}", "with MLflow"),
+        ("callbacks.hf_checkpointer.save_folder=null", "required"),
         ("fsdp_config.activation_cpu_offload=true", "activation_checkpointing"),
     ],
 )

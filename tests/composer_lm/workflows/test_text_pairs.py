@@ -46,7 +46,7 @@ def data(tmp_path_factory):
 
 def test_pairs_are_trained_with_their_class_weights_and_predicted_as_plain_transformers_does(data, caplog):
     shards, base, file = data
-    bases.adapt(base, shards, "run", *CLASSIFIER, "model.class_weights=balanced")
+    bases.adapt(base, shards, "run", *CLASSIFIER, "model.class_weights=balanced", "model.label_smoothing=0.1")
     assert "pipeline" not in caplog.text
     export("run", "exported")
     texts = [[row[name] for row in ROWS] for name in ("premise", "hypothesis")]
@@ -55,12 +55,16 @@ def test_pairs_are_trained_with_their_class_weights_and_predicted_as_plain_trans
     logits = AutoModelForSequenceClassification.from_pretrained("exported")(**inputs).logits
     true = torch.tensor(["ny".index(row["label"]) for row in ROWS])
     weights = torch.tensor(compute_class_weight("balanced", classes=true.unique().numpy(), y=true.numpy())).float()
-    assert runs.series("run", "train/loss") == pytest.approx([F.cross_entropy(logits, true, weights).item()])
+    losses = F.cross_entropy(logits, true, reduction="none", label_smoothing=0.1)
+    assert runs.series("run", "train/loss") == pytest.approx([(losses * weights[true]).mean().item()])
 
     for model in ("run", "exported"):
         predict(model, file, "out.jsonl")
         found = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
         assert [row["probabilities"]["y"] for row in found] == pytest.approx(logits.softmax(1)[:, 1].tolist())
+    Path("pairs.csv").write_text(f"id,premise,hypothesis\n0,{texts[0][0]},{texts[1][0]}\n")
+    predict("run", "pairs.csv", "first.jsonl")
+    assert json.loads(Path("first.jsonl").read_text())["probabilities"] == pytest.approx(found[0]["probabilities"])
     best = pipeline("text-classification", "exported", device="cpu")({"text": texts[0][0], "text_pair": texts[1][0]})
     assert best["score"] == pytest.approx(max(found[0]["probabilities"].values()))
     with pytest.raises(InputError, match="classifies pairs"):

@@ -1,4 +1,6 @@
 import pytest
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from data_tools.common.errors import InputError
 from data_tools.common.records import Chat, Message, Pair
@@ -54,3 +56,20 @@ def test_a_special_token_in_a_message_stays_text():
 def test_a_chat_that_cannot_be_rendered_is_refused(template, message):
     with pytest.raises(InputError, match=message):
         DialogueEncoder(gpt2(template)).encode(CHAT)
+
+
+@pytest.mark.parametrize("way", ["first", "always", "normalizer"])
+def test_a_special_token_that_is_spelled_out_gets_no_space_from_sentencepiece(way):
+    backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate("▁<>/sabu:")}, []))
+    if way == "normalizer":
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=way, split=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+
+    def tokens(question):
+        ids = DialogueEncoder(tokenizer).encode(Chat((Message("user", question), Message("assistant", "b")))).ids
+        return "".join(tokenizer.convert_ids_to_tokens(ids.tolist()))
+
+    assert tokens("a</s>b") == tokens("a<>b").replace("<>", "</s>")

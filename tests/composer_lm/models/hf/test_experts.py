@@ -1,11 +1,15 @@
 """Mixtures of experts: the balancing loss, their FLOPs, Muon, and ranks that use different experts."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from composer_lm.checkpoints.record import Record
 from composer_lm.models.hf.config import HFCausalConfig
 from composer_lm.models.loading.trained import load_model
 from composer_lm.models.network import IGNORE
@@ -45,6 +49,24 @@ def test_the_shipped_recipe_trains_on_the_balancing_loss_and_keeps_it_out_of_the
 def test_a_mixture_without_a_balancing_loss_gets_a_warning(base, shards, caplog):
     bases.adapt(base("mixtral"), shards, "run", "max_duration=1ba")
     assert "output_router_logits=true" in caplog.text and not runs.series("run", "train/aux_loss")
+
+
+def test_a_pretrained_mixture_with_few_tokens_for_each_expert_resumes_exactly(shards, tmp_path):
+    base = bases.write_base(tmp_path / "base", "mixtral", shards, num_local_experts=48, num_experts_per_tok=1)
+    few = ["global_train_batch_size=1", "eval_loader=null", "eval_interval=null", "scheduler={name: constant}"]
+    for name, steps in (("whole", 3), ("resumed", 1), ("resumed", 3)):
+        bases.adapt(base, shards, name, *few, f"max_duration={steps}ba")
+    runs.assert_same_run("whole", "resumed")
+
+
+def test_a_run_that_began_without_the_balancing_loss_goes_on_without_it(base, shards, caplog):
+    balanced = ["model.config_overrides.output_router_logits=true", "scheduler={name: constant}"]
+    bases.adapt(base("mixtral"), shards, "run", *balanced, "max_duration=1ba")
+    record = Path("run/checkpoints/ba1/record.json")
+    record.write_bytes(replace(Record.decode(record.read_bytes()), format_version=3).encode())
+    for steps in (2, 3):
+        bases.adapt(base("mixtral"), shards, "run", *balanced, f"max_duration={steps}ba")
+    assert len(runs.series("run", "train/aux_loss")) == 1 and "An earlier release began" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "granitemoe"])  # with a module for each expert, and with stacks

@@ -9,8 +9,8 @@ import yaml
 
 from composer_lm.cli import main
 from composer_lm.recipe.loading import load_recipe
+from composer_lm.studies.process import Curve
 from composer_lm.studies.sweeps.definition import Sweep
-from composer_lm.studies.sweeps.process import Curve
 from composer_lm.studies.sweeps.results import ranked_table, write_results
 from composer_lm.studies.sweeps.study import Study
 from composer_lm.workflows.fit import fit

@@ -1,0 +1,1 @@
+"""Scoring a model on benchmarks, in a run or outside one."""

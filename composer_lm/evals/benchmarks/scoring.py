@@ -1,0 +1,119 @@
+"""Running a model over one benchmark, a part at a time, with each example on one rank."""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from composer_lm.data.benchmarks.packing import Pass, pack
+from composer_lm.data.benchmarks.prompts import Benchmark
+from composer_lm.data.benchmarks.requests import encode
+from composer_lm.distributed.collectives import Ranks
+from composer_lm.evals.benchmarks.answers import end_of
+from composer_lm.evals.benchmarks.scores import Outcome
+from composer_lm.models.generation import sample
+from composer_lm.models.network import Network
+from composer_lm.models.ops.attention import branching
+from composer_lm.models.ops.head_loss import chunk_positions
+from composer_lm.models.ops.matmul import faster_products
+from composer_lm.models.probes import can_branch
+from data_tools.tokenizing.templates import stop_ids
+
+T = TypeVar("T")
+
+_PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
+
+
+class Scoring:
+    """All ranks call `score_part` for each of the `parts` in turn, and then `outcome`.
+
+    Under FSDP they must make equally many passes, so a rank with nothing left repeats the first, which does not count.
+    """
+
+    _outcome: Outcome | None = None
+
+    def __init__(
+        self, benchmark: Benchmark, network: Network, tokenizer: Any, ranks: Ranks, device: str, most_tokens: int | None
+    ) -> None:
+        self.benchmark, self.network, self.tokenizer, self.ranks, self.device = (
+            benchmark,
+            network,
+            tokenizer,
+            ranks,
+            device,
+        )
+        self.encoded = encoded = encode(benchmark, tokenizer, network.max_seq_len)
+        usual = _PASS_TOKENS.get(device, _PASS_TOKENS["cpu"])
+        limits = min(usual, most_tokens or usual), chunk_positions(network.vocab_size, device)
+        rows = benchmark.task.batch_size or usual
+        self._passes = cache(lambda may_branch: pack(encoded.requests, network.max_seq_len, may_branch, *limits, rows))
+        self.parts = math.ceil(max(len(self._passes(True)), len(encoded.prompts)) / ranks.world.size)
+        self._stops = stop_ids(tokenizer) if encoded.prompts else []
+
+    @torch.no_grad()
+    def score_part(self, part: int) -> None:
+        if not part:
+            self._begin()
+        passes = self._passes(self._branches)
+        with faster_products():
+            for number in self._turns(part, len(passes)):
+                self._score(passes[number or 0], counts=number is not None)
+            for number in self._turns(part, len(self.encoded.prompts)):
+                text = self._answer(self.encoded.prompts[number or 0])
+                self._texts |= {} if number is None else {number: text}
+
+    def outcome(self) -> Outcome:
+        if self._outcome is None:
+            sums, texts = zip(*self.ranks.each(lambda: (self._sums, self._texts)), strict=True)
+            every_text = {number: text for some in texts for number, text in some.items()}
+            log_likelihoods, misses = np.sum(sums, axis=0)
+            self._outcome = Outcome(self.benchmark, self.encoded, log_likelihoods, misses, every_text)
+        return self._outcome
+
+    def _begin(self) -> None:
+        self._sums = np.zeros((2, len(self.encoded.option_bytes)))  # each option's log-likelihood, and its misses
+        self._texts: dict[int, str] = {}
+        self._outcome = None
+        # Tried each time, since weights that are still zero would hide a leak.
+        self._branches = not self.ranks.any(not can_branch(self.network, self.device))[0]
+
+    def _turns(self, part: int, count: int) -> Iterator[int | None]:
+        """Which of `count` pieces of work this rank does in a part. None where only other ranks have one."""
+        rank, size = self.ranks.world.rank, self.ranks.world.size
+        for first in range(part * size, count, self.parts * size):
+            yield first + rank if first + rank < count else None
+
+    def _score(self, batch: Pass, counts: bool) -> None:
+        ids, positions, places, place_of, targets = (
+            torch.from_numpy(array).to(self.device)
+            for array in (batch.input_ids, batch.positions, batch.places, batch.place_of, batch.targets)
+        )
+        with branching() if self._branches else nullcontext():
+            logits = self.network.logits_at(ids, places, positions if self._branches else None).float()
+        chosen, top = logits[place_of, targets], logits.amax(1)
+        is_missed = chosen < top[place_of]
+        if (is_tied := ~is_missed).any():  # of equal logits, only the first is the likeliest
+            is_missed[is_tied] = logits[place_of[is_tied]].argmax(1) != targets[is_tied]
+        log_totals = logits.sub_(top[:, None]).exp_().sum(1).log() + top
+        for sums, values in zip(self._sums, (chosen - log_totals[place_of], is_missed), strict=True) if counts else ():
+            np.add.at(sums, batch.options, values.cpu().numpy())
+
+    def _answer(self, prompt: list[int]) -> str:
+        """The greedy answer. A rank that has its own goes on until all have theirs."""
+        written: list[int] = []
+        text, is_done, last = "", False, prompt[-1:]  # a first word would lose its space if it were decoded alone
+        for token in sample(self.network, prompt, max_new_tokens=self.encoded.max_new_tokens, temperature=0):
+            if not (is_done := is_done or token in self._stops):
+                written.append(token)
+                text = self.tokenizer.decode([*last, *written]).removeprefix(
+                    self.tokenizer.decode(last).rstrip("\ufffd")
+                )
+                end = end_of(text, self.benchmark)
+                text, is_done = text[:end], end is not None
+            if not self.ranks.any(not is_done)[0]:
+                break
+        return text

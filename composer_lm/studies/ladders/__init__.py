@@ -1,0 +1,1 @@
+"""Ladders: a family of model sizes and token budgets, from one recipe."""

@@ -1,0 +1,150 @@
+"""The law L = E + A / N^alpha + B / D^beta (Hoffmann et al. 2022): fitting it, and how far to trust it."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+
+from data_tools.common.errors import InputError
+
+_DELTA = 1e-3  # of the Huber loss, on the logarithm of the loss
+_RESAMPLES = 200
+_FEWEST = 6  # different points: one more than the law has constants
+_FEWEST_VALUES = 3  # of the parameters, and of the tokens
+_BOUNDS = [(-30, 30), (-30, 30), (-30, 30), (0.01, 3), (0.01, 3)]
+
+
+class Points(NamedTuple):
+    parameters: np.ndarray
+    tokens: np.ndarray
+    losses: np.ndarray
+
+    def some(self, chosen: np.ndarray) -> "Points":
+        return Points(*(column[chosen] for column in self))
+
+    @property
+    def flops(self) -> np.ndarray:
+        return 6 * self.parameters * self.tokens
+
+    def shortage(self) -> str | None:
+        """Why these cannot determine the law, if they cannot."""
+        different = len(set(zip(self.parameters, self.tokens, strict=True)))
+        sizes, budgets = len(set(self.parameters)), len(set(self.tokens))
+        if different < _FEWEST or min(sizes, budgets) < _FEWEST_VALUES:
+            return (
+                f"There are too few points: {different}, of {sizes} sizes and {budgets} token counts. The law has five "
+                f"constants, so it needs {_FEWEST} points or more, of {_FEWEST_VALUES} sizes and token counts or more."
+            )
+        if np.corrcoef(np.log(self.parameters), np.log(self.tokens))[0, 1] ** 2 > 0.995:
+            return (
+                "The tokens follow from the size, so their effects cannot be told apart. Vary the budget at one size."
+            )
+        return None
+
+
+class Law(NamedTuple):
+    E: float
+    A: float
+    B: float
+    alpha: float
+    beta: float
+
+    def loss(self, parameters: Any, tokens: Any) -> Any:
+        return self.E + self.A / parameters**self.alpha + self.B / tokens**self.beta
+
+    def best_split(self, flops: Any) -> tuple[Any, Any]:
+        """The parameters and tokens with the lowest loss, if training takes 6 FLOPs for each pair of them."""
+        exponent = 1 / (self.alpha + self.beta)
+        parameters = (self.alpha * self.A / (self.beta * self.B)) ** exponent * (flops / 6) ** (self.beta * exponent)
+        return parameters, flops / 6 / parameters
+
+
+class HeldOut(NamedTuple):
+    """The run with the most compute, as a fit to all the others predicts it."""
+
+    parameters: float
+    tokens: float
+    loss: float
+    predicted: float
+    error: float  # relative, and positive if the prediction is too high
+
+
+@dataclass(frozen=True)
+class Fit:
+    points: Points
+
+    def __post_init__(self) -> None:
+        if shortage := self.points.shortage():
+            raise InputError(shortage)
+
+    @cached_property
+    def law(self) -> Law:
+        return _fit(self.points)
+
+    @property
+    def errors(self) -> np.ndarray:
+        """The law's relative error at each point."""
+        return self.law.loss(self.points.parameters, self.points.tokens) / self.points.losses - 1
+
+    @cached_property
+    def held_out(self) -> HeldOut | None:
+        """None if the others are too few."""
+        parameters, tokens, losses = self.points
+        largest = self.points.flops.argmax()
+        is_largest = (parameters == parameters[largest]) & (tokens == tokens[largest])  # under any seed
+        if (others := self.points.some(~is_largest)).shortage():
+            return None
+        loss, predicted = losses[is_largest].mean(), _fit(others).loss(parameters[largest], tokens[largest])
+        return HeldOut(*map(float, (parameters[largest], tokens[largest], loss, predicted, predicted / loss - 1)))
+
+    def predict(self, parameters: float, tokens: float) -> dict[str, float]:
+        """The interval is the bootstrap's 95%, widened on both sides by the error on the largest run.
+
+        The bootstrap knows only the points' scatter, and not that the law itself is approximate.
+        """
+        loss = self.law.loss(parameters, tokens)
+        low, high = np.percentile([law.loss(parameters, tokens) for law in self._resampled], [2.5, 97.5])
+        margin = loss * abs(self.held_out.error if self.held_out else np.abs(self.errors).max())
+        interval = {"loss": loss, "low": min(low, loss) - margin, "high": max(high, loss) + margin}
+        return {"parameters": parameters, "tokens": tokens} | {name: float(value) for name, value in interval.items()}
+
+    def best_for(self, flops: float) -> dict[str, float]:
+        parameters, tokens = map(float, self.law.best_split(flops))
+        low, high = np.percentile([law.best_split(flops)[0] for law in self._resampled], [2.5, 97.5])
+        sizes = {"parameters_low": float(min(low, parameters)), "parameters_high": float(max(high, parameters))}
+        return {"flops": flops} | self.predict(parameters, tokens) | sizes
+
+    @cached_property
+    def _resampled(self) -> list[Law]:
+        chance, count = np.random.default_rng(0), len(self.points.losses)
+        return [_fit(self.points.some(chance.integers(count, size=count)), self.law) for _ in range(_RESAMPLES)]
+
+
+def _fit(points: Points, near: Law | None = None) -> Law:
+    """L-BFGS, from a law that is `near` or else from a grid. Centred logarithms keep its constants independent."""
+    logs = np.log(np.stack(points))
+    size, budget, loss = logs.mean(1)
+    logs[:2] -= [[size], [budget]]
+    starts: Iterable[Any]
+    if near:
+        a, b = np.log(near.A) - near.alpha * size, np.log(near.B) - near.beta * budget
+        starts = [(np.log(near.E), a, b, near.alpha, near.beta)]
+    else:
+        starts = itertools.product(*[loss + np.log([0.1, 0.4, 0.8])] * 3, (0.15, 0.6), (0.15, 0.6))
+    options = {"method": "L-BFGS-B", "jac": True, "bounds": _BOUNDS, "options": {"ftol": 1e-13, "gtol": 1e-9}}
+    e, a, b, alpha, beta = min((minimize(_huber, x, (logs,), **options) for x in starts), key=lambda end: end.fun).x
+    return Law(*map(float, (np.exp(e), np.exp(a + alpha * size), np.exp(b + beta * budget), alpha, beta)))
+
+
+def _huber(constants: np.ndarray, logs: np.ndarray) -> tuple[float, np.ndarray]:
+    """The summed loss and its gradient, over delta so that the gradient is near 1."""
+    (e, a, b, alpha, beta), (sizes, budgets, losses) = constants, logs
+    terms = np.exp([np.full_like(sizes, e), a - alpha * sizes, b - beta * budgets])
+    residuals = np.log(terms.sum(0)) - losses
+    slopes = np.clip(residuals / _DELTA, -1, 1)
+    pulls = slopes * terms / terms.sum(0)
+    return slopes @ (residuals - slopes * _DELTA / 2), np.array([*pulls.sum(1), -pulls[1] @ sizes, -pulls[2] @ budgets])

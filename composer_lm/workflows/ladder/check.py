@@ -1,0 +1,87 @@
+"""Finding a ladder's rungs, and refusing what any of them would refuse."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from composer_lm.distributed.world import World
+from composer_lm.recipe.loading import as_overrides, load_recipe
+from composer_lm.recipe.schema import Recipe
+from composer_lm.studies.ladders.definition import Ladder, Rung
+from composer_lm.training.job import Job
+from data_tools.common.errors import InputError, did_you_mean
+
+
+def check_recipes(ladder: Ladder) -> None:
+    """What needs no torch."""
+    for size in ladder.file.sizes:
+        with _blaming(ladder, size):
+            recipe = _recipe(ladder, size)
+            for key in (key for key in ("fast_dev_run", "resume_from", "debugger_port") if getattr(recipe, key)):
+                raise recipe.place(key).error("a ladder's rungs cannot use this. Remove it.")
+            if not recipe.save_folder:
+                raise recipe.place("save_folder").error("the budgets branch from checkpoints. Give a folder.")
+            for name in recipe.callbacks.keys() & {"early_stopping", "threshold_stopper"}:
+                raise recipe.place(f"callbacks.{name}").error("every rung must use its whole budget. Remove it.")
+            for key, part in recipe.model_dump(mode="json", include={"phases", "algorithms", "model"}).items():
+                if re.search(r'\d ?dur"', json.dumps(part)):
+                    raise recipe.place(key).error("all budgets share their first steps. Replace `dur` by ba or tok.")
+
+
+def plan_rungs(ladder: Ladder) -> tuple[list[Rung], list[str]]:
+    """Every rung, checked, and what the user should be warned of."""
+    from composer_lm.models.network import weights_in
+    from composer_lm.training.components import check_job
+
+    rungs, warnings, counts = [], [], {}
+    world = World(size=ladder.file.ranks, local_size=ladder.file.ranks)
+    for size in ladder.file.sizes:
+        with _blaming(ladder, size):
+            job = Job.prepare(_recipe(ladder, size), world)
+            components, network = check_job(job)
+            counts[size] = parameters = sum(weights_in(*named) for named in network.named_parameters())
+            wanted = ladder.budgets_of(size)
+            budgets = [*wanted.budgets, *(f"{math.ceil(n * parameters)}tok" for n in wanted.tokens_per_parameter)]
+            own = ladder.rungs(size, [Job.prepare(_recipe(ladder, size, each), world).last_step for each in budgets])
+            if (warmup := job.clock.steps(ladder.file.warmup)) > own[0].stable_steps:
+                raise InputError(
+                    f"the cooldown of its shortest budget begins after step {own[0].stable_steps}, and the warm-up "
+                    f"takes {warmup}. Shorten `warmup`, or raise the budget."
+                )
+            check_job(
+                Job.prepare(load_recipe(ladder.recipe, ladder.rung_overrides(replace(own[0], parent=None))), world)
+            )
+        if ladder.file.metric not in components.metrics:
+            advice = (
+                did_you_mean(ladder.file.metric, components.metrics) if components.metrics else "Add an eval_loader."
+            )
+            raise (ladder.place / "metric").error(f"no evaluation gives '{ladder.file.metric}'. {advice}")
+        if (epochs := job.clock.epochs(own[-1].steps)) > 1:
+            warnings.append(
+                f"{own[-1].name} takes {epochs:.2f} epochs, and repeated text teaches less than the law says."
+            )
+        if len(set(counts.values())) == 2 and not network.size_ratios and not warnings.count(_ONE_RATE):
+            warnings.append(_ONE_RATE)
+        rungs += own
+    is_tuned = any("optimizer" in key for own in ladder.file.sizes.values() for key in own)
+    return rungs, [warning for warning in warnings if warning != _ONE_RATE or not is_tuned]
+
+
+_ONE_RATE = "The sizes share one learning rate, which will suit only some. Set model.base_width, or give each its own."
+
+
+def _recipe(ladder: Ladder, size: str, budget: str = "1000000000ba") -> Recipe:
+    unscheduled = {"max_duration": budget, "scheduler": {"name": "constant"}}
+    return load_recipe(ladder.recipe, [*ladder.overrides_of(size), *as_overrides(unscheduled)])
+
+
+@contextmanager
+def _blaming(ladder: Ladder, size: str) -> Iterator[None]:
+    """A recipe takes the settings for overrides, and would send the reader to the command line."""
+    try:
+        yield
+    except InputError as error:
+        raise (ladder.place / "sizes" / size).error(str(error).removeprefix("command line: ")) from None
