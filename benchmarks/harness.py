@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing a whole process, and LLM Foundry in an environment of its own."""
+"""What the benchmarks share: timing a whole process, and each peer in an environment of its own."""
 
 import os
 import platform
@@ -44,15 +44,19 @@ def measure(command: list[object], cwd: Path | None = None, **environment: str) 
     return Measured(seconds, peak, output)
 
 
-def foundry_environment() -> Path:
-    """The `bin` folder of LLM Foundry's environment, which is made on first use. FOUNDRY_VENV names another place."""
-    venv = Path(os.environ.get("FOUNDRY_VENV", ROOT / ".venv-foundry"))
-    if not (venv / "bin/llmfoundry").exists():
+def peer_environment(name: str, program: str, packages: list[str]) -> Path:
+    """The `bin` folder of a peer's environment, which is made on first use. FOUNDRY_VENV, or the like, moves it."""
+    venv = Path(os.environ.get(f"{name.upper().replace('-', '_')}_VENV", ROOT / f".venv-{name}"))
+    if not (venv / "bin" / program).exists():
         uv = Path(sys.executable).with_name("uv")
         subprocess.run([uv, "venv", "--clear", "--python", sys.executable, venv], check=True)
-        packages = ["llm-foundry==0.22.0", "setuptools<81"]  # it does not import with a later setuptools
         subprocess.run([uv, "pip", "install", "--compile-bytecode", "--python", venv, *packages], check=True)
     return venv / "bin"
+
+
+def foundry_environment() -> Path:
+    """It does not import with a later setuptools."""
+    return peer_environment("foundry", "llmfoundry", ["llm-foundry==0.22.0", "setuptools<81"])
 
 
 def hardware() -> str:

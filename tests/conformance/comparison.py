@@ -2,19 +2,26 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from composer_lm.data.benchmarks.examples import Example
+from composer_lm.data.benchmarks.prompts import Benchmark
 from composer_lm.models.generation import sample
 from composer_lm.models.hf.config import HFCausalConfig
 from composer_lm.models.loading.exports import write_checked
+from composer_lm.models.loading.trained import Trained
 from composer_lm.models.network import IGNORE
 from composer_lm.models.pretrained import Origin
+from composer_lm.recipe.benchmarks import IclTask
+from composer_lm.workflows.evaluate import score_benchmarks
 from data_tools.common.errors import InputError
 from data_tools.tokenizing.vocabularies import byte_tokenizer
+from tests.benchmark_files import log_likelihood
 from tests.conformance.tiny_models import write_tiny
 
 IDS = torch.randint(2, 256, (2, 32), generator=torch.Generator().manual_seed(0))
@@ -45,6 +52,7 @@ def compare(kind, folder):
         return Verdict(False, reason=str(error).replace(str(folder / "base"), "it"))
     balances = _assert_same_training(network, plain, [IDS.size(1)])
     _assert_same_greedy_text(network, plain)
+    _assert_same_log_likelihoods(network, plain)
     _assert_same_export(network, plain, folder / "export")
     try:
         isolating = _ours(folder / "base", isolates=True)
@@ -118,6 +126,19 @@ def _assert_same_greedy_text(network, plain):
     for _ in range(12):
         text = torch.cat([text, _logits(plain, text)[:, -1:].argmax(-1)], dim=1)
     assert list(sample(network, IDS[0, :3].tolist(), max_new_tokens=12, temperature=0)) == text[0, 3:].tolist()
+
+
+def _assert_same_log_likelihoods(network, plain):
+    """Of choices that branch off beyond the window, and off each other."""
+    choices = ["klmno", "klp", "q"]
+    examples = [
+        Example(tuple((query, choice) for choice in choices), place="line 1") for query in ("abcdefghij", "abz")
+    ]
+    benchmark, tokenizer = Benchmark("t", IclTask(dataset_uri="t"), 0, "multiple_choice", examples), byte_tokenizer()
+    _, results = score_benchmarks(Trained(network.eval(), tokenizer), [benchmark])
+    for options, result in zip(benchmark.prompts(), results, strict=True):
+        expected = [log_likelihood(partial(_logits, plain), *map(tokenizer.encode, pair), 32)[0] for pair in options]
+        assert_close(result["log_likelihoods"], expected, rtol=1e-4, atol=1e-4)
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ random weights, and holds `hf_causal_lm` against plain transformers with eager a
 - the loss, any balancing loss, and every gradient;
 - the same for packed documents, against each document alone, with windows and chunks shorter than a document;
 - twelve greedy tokens;
+- the log-likelihoods of a benchmark, whose choices share their context where the architecture allows it;
 - the logits of the export.
 
 Each architecture agrees in all of these, or is refused with a reason. {trains} train, and {isolates} of those keep

@@ -6,11 +6,11 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-import yaml
 
 from composer_lm.cli import main
 from composer_lm.report.chart import Line, line_chart
 from composer_lm.report.page import write_report
+from tests.finished_runs import write_run
 
 
 class Page(HTMLParser):
@@ -31,16 +31,6 @@ class Page(HTMLParser):
         return self.texts[start : start + count]
 
 
-def write_run(folder, metrics=(), tables=(), summary=None, **recipe):
-    folder = Path(folder)
-    folder.mkdir(parents=True)
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    (folder / "summary.json").write_text(json.dumps(summary or {"status": "failed", "best": None}))
-    for name, rows in (("metrics", metrics), ("tables", tables)):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return folder
-
-
 def reported(*folders):
     write_report(list(folders), Path("report.html"))
     return Page("report.html")
@@ -50,7 +40,22 @@ def test_a_real_run_shows_its_four_charts_and_its_scores(finished):
     page, summary = reported(finished), json.loads((finished / "summary.json").read_text())
     assert {"Loss, by step", "Learning rate", "Tokens per second", "Gradient norm"} <= set(page.texts)
     assert page.after("finished", 3) == ["10", "2,560", f"{summary['parameters']:,}"]
-    assert f"val/loss at 10: {summary['metrics']['val/loss']:.4g}" in page.texts
+    for place in (10, 2560, summary["flops"]):
+        assert f"val/loss at {place:,}: {summary['metrics']['val/loss']:.4g}" in page.texts
+    assert {"Best val/loss", "Loss, by minutes"} <= set(page.texts)
+
+
+def test_seeds_share_a_line_and_a_band_and_no_two_lines_of_a_chart_look_alike():
+    sets = [f"set{n}/loss" for n in range(6)]
+    for name, seed, rate in (("a1", 1, 1), ("a2", 2, 1), ("b", 1, 2)):
+        scores = dict.fromkeys(sets, seed * rate) | {"piqa/acc": 0.5, "piqa/acc_stderr": 0.1, "stream/web/loss": 1}
+        write_run(name, [{"step": step, **scores} for step in (1, 2)], seed=seed, optimizer={"lr": rate})
+    page = reported(*map(Path, ("a1", "a2", "b")))
+    assert {"a*: set5/loss, 2 seeds at 2: 1.5", "b: set5/loss at 2: 2", "Benchmarks", "Streams"} <= set(page.texts)
+    charts = Path("report.html").read_text().split("<figure")[1:]
+    styles = [re.findall('<g class="line (.*?)"', chart) for chart in charts]
+    assert sum(map(len, styles)) == 16 and all(len(set(each)) == len(each) for each in styles)
+    assert [chart.count("<polygon") for chart in charts] == [4, 2, 2, 1]
 
 
 def test_names_and_generated_text_stay_text():

@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 
-from tests import runs, spikes
+from composer_lm.workflows.evaluate import evaluate
+from composer_lm.workflows.merge import merge
+from tests import benchmark_files, runs, spikes
 from tests.composer_lm.tasks.test_own_tasks import CODE, OWN
 
 # Adam would hide a gradient that is wrong by a constant factor. The last batch of an epoch is short.
@@ -32,8 +34,10 @@ VARIATIONS = {
     "averaged": ["algorithms.ema.half_life=2ba", "fsdp_config.sharding_strategy=SHARD_GRAD_OP"],
     "own-task": [*OWN, "algorithms.ema.half_life=2ba", "save_best.monitor=word/likelihood"],
     "auxiliary-loss": [CODE, "model.name=shrinking", "train_loader.drop_last=true", "max_duration=3ba"],
+    "scaled": ["optimizer={name: muon}", "model.base_width=16", "model.base_layers=1", "max_duration=3ba"],
     "monitored": ["callbacks.optimizer_monitor={}"],
 }
+BENCHMARKED = ("ddp", "recomputed")
 
 
 def spiking(folder):
@@ -58,8 +62,26 @@ def on_two_ranks(shards, tmp_path_factory):
     planted = spikes.write_planted(folder / "planted", {20, 21, 22, 34})
     for strategy in ("NO_SHARD", "FULL_SHARD"):
         planned.append(runs.tiny(planted, strategy, *spiking(folder), f"fsdp_config.sharding_strategy={strategy}"))
+    tasks = f"icl_tasks={benchmark_files.write(folder, 'choice', 'answer', count=5)}"
+    for name in BENCHMARKED:
+        settings = [tasks, "algorithms.ema.half_life=2ba", "device_eval_batch_size=1", "eval_interval=null"]
+        planned.append(runs.tiny(shards, f"benchmarked-{name}", *STRATEGIES[name], *settings, "save_best.keep=0"))
     runs.train_on_ranks(2, planned, folder)
     return folder
+
+
+@pytest.mark.parametrize("name", BENCHMARKED)
+def test_benchmarks_on_two_ranks_equal_evals_of_the_checkpoint(on_two_ranks, name):
+    run, tasks = on_two_ranks / f"benchmarked-{name}", [str(on_two_ranks / f"{t}.jsonl") for t in ("choice", "answer")]
+    (scores,) = evaluate(str(run), tasks=tasks)
+    assert {key: runs.summary(run)["metrics"][key] for key in scores} == pytest.approx(scores, abs=1e-5)
+
+
+def test_sharded_checkpoints_merge(on_two_ranks):
+    run = on_two_ranks / "benchmarked-recomputed"
+    merge([str(run)], "merged", which="all")
+    earlier, later = runs.weights(run, "5"), runs.weights(run, "10")
+    torch.testing.assert_close(runs.weights("merged", None), {n: (earlier[n] + later[n]) / 2 for n in later})
 
 
 @pytest.mark.parametrize("name", [*STRATEGIES, *VARIATIONS])

@@ -102,6 +102,16 @@ def test_finished_trials_rank_first_and_the_best_recipe_has_the_winners_settings
     assert "&lt;no memory&gt;" in Path("sweeps/s/report.html").read_text()
 
 
+def test_a_lucky_seed_does_not_win_and_a_categorical_parameter_is_plotted():
+    space = {"model.mlp": {"values": ["relu2", "swiglu"]}, "seed": {"values": [1, 2]}}
+    sweep, losses = define(space, method="grid"), iter([1.0, 3.0, 1.6, 1.5])
+    search(sweep, lambda _: next(losses))
+    write_results(sweep, ranking := Study(sweep).ranking())
+    best = load_recipe("sweeps/s/best.yaml")
+    assert (best.model["mlp"], best.seed) == ("swiglu", 17) and "within the noise" in ranked_table(sweep, ranking)
+    assert "trial 0, finished at relu2: 1<" in Path("sweeps/s/report.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("keys", "told"),
     [
@@ -115,6 +125,8 @@ def test_finished_trials_rank_first_and_the_best_recipe_has_the_winners_settings
         ({"parameters": {"optimizer.lr": {"distribution": "log_uniform", "min": 0.01, "max": 0.1}}}, "powers of e"),
         ({"parameters": {"run_dir": {"value": "x"}}}, "sets this for each trial"),
         ({"method": "grid"}, "cannot count"),
+        ({"seeds": [1, 1]}, "here twice"),
+        ({"seeds": 2, "parameters": {"seed": {"value": 1}}}, "a parameter too"),
         ({"run_cap": None}, "Add `run_cap`"),
         ({"metric": {"name": "test/loss"}}, "chosen on the test split"),
         (
