@@ -19,16 +19,15 @@ def main(shards: str, folder: str) -> None:
     quieten_libraries()
     for optimizer, rates in RATES.items():
         print(f"\n| `{optimizer}`, width | {' | '.join(map(str, rates))} |\n{'|---' * (len(rates) + 1)}|")
-        unscaled = [(WIDTHS[-1], None)] if optimizer == "adamw" else []
-        for width, base in [*((width, WIDTHS[0]) for width in WIDTHS), *unscaled]:
-            model = {"model.d_model": width, "model.n_heads": width // 32, "model.base_width": base}
+        for width in WIDTHS:
+            model = {"model.d_model": width, "model.n_heads": width // 32, "model.base_width": WIDTHS[0]}
             losses = []
             for rate in rates:
-                run = {"variables.data_local": shards, "run_dir": Path(folder, f"{optimizer}-{width}-{base}-{rate}")}
+                run = {"variables.data_local": shards, "run_dir": Path(folder, f"{optimizer}-{width}-{rate}")}
                 rule = {"optimizer.name": optimizer, "optimizer.lr": rate}
                 losses.append(fit("gpt", SETTINGS | model | run | rule)["metrics"]["val/loss"])
             cells = [f"**{loss:.3f}**" if loss == min(losses) else f"{loss:.3f}" for loss in losses]
-            print(f"| {width}{'' if base else ', without `base_width`'} | {' | '.join(cells)} |", flush=True)
+            print(f"| {width} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

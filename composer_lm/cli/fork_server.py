@@ -25,8 +25,6 @@ _NEEDED = ("composer_lm.training.lifecycle", "composer_lm.workflows.fit", "compo
 
 def serve(connection: Connection) -> None:
     """Answer each request with the id of the process that does it, and then with its exit status."""
-    for number in STOP_SIGNALS:  # a scheduler signals every process, and a run's ending must still be reported
-        signal.signal(number, lambda *_: None)
     quieten_libraries()
     keep_freed_memory()
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # the usual check starts CUDA, which no fork survives
@@ -35,6 +33,8 @@ def serve(connection: Connection) -> None:
         import_module(name)
     gc.freeze()
     gc.enable()
+    for number in STOP_SIGNALS:  # a scheduler signals every process, and a run's ending must still be reported
+        signal.signal(number, lambda *_: None)
     while True:
         with Forked(partial(_answer, connection, connection.recv_bytes())) as child:
             connection.send(child.pid)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +13,10 @@ from composer_lm.report.history import History, leaves
 Runs = dict[str, History]  # by a label of their own
 
 NAMING = ("run_name", "run_dir", "save_folder", "export_folder", "variables")  # these change nothing that a run does
-# These may differ between machines, and change no result.
-_INCIDENTAL = ("loggers", "device_train_microbatch_size", "device_eval_batch_size", "max_wall_time", "dist_timeout")
-_INCIDENTAL_TOO = (
-    "console_log_interval",
-    "save_interval",
-    "save_num_checkpoints_to_keep",
-    "save_overwrite",
-    "autoresume",
+# The seed, and what may differ between machines and changes no result.
+_INCIDENTAL = re.compile(
+    r"seed$|loggers|device_\w+_size|max_wall_time|dist_timeout|console_log_interval|autoresume"
+    r"|save_(interval|milestone_interval|num_checkpoints_to_keep|overwrite)"
 )
 
 
@@ -41,8 +38,9 @@ def by_experiment(runs: Mapping[str, History]) -> dict[str, Runs]:
     """The runs in groups that differ only in the seed. A seed's second run is no new evidence, so it stays apart."""
     groups: dict[tuple[str, int], Runs] = {}
     for label, run in runs.items():
-        ignored = ("seed", *_INCIDENTAL, *_INCIDENTAL_TOO)
-        kept = {k: v for k, v in settings_of(run).items() if v is not None and k.partition(".")[0] not in ignored}
+        kept = {
+            key: value for key, value in settings_of(run).items() if value is not None and not _INCIDENTAL.match(key)
+        }
         key, repeat = json.dumps(kept, sort_keys=True, default=str) if run.seed is not None else label, 0
         while any(other.seed == run.seed for other in groups.get((key, repeat), {}).values()):
             repeat += 1

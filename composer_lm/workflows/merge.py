@@ -1,11 +1,14 @@
 """`merge`: the mean of several checkpoints' weights, as a model."""
 
+import json
 import logging
 import math
+import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -14,6 +17,7 @@ from composer_lm.checkpoints.record import FILENAME, MERGED, Record
 from composer_lm.checkpoints.run_folder import RECIPE
 from composer_lm.checkpoints.store import Checkpoint
 from composer_lm.models.loading.hf_format import is_hf_format
+from composer_lm.models.pretrained import ARCHITECTURE
 from composer_lm.recipe.changes import changes
 from composer_lm.recipe.secrets import without_secrets
 from data_tools.common.errors import InputError
@@ -21,9 +25,11 @@ from data_tools.common.storage import Store
 
 log = logging.getLogger(__name__)
 
-# How a model was begun or trained does not change what its weights mean.
-_OF_TRAINING = ("dropout", "init_std", "zero_init_projections", "isolate_documents", "attn_implementation", "train")
-_OF_TRAINING_TOO = ("pretrained_model_name_or_path", "embedding_init", "label_smoothing", "class_weights")
+# Settings of a model, ours or Hugging Face's, that do not change what its weights mean.
+_INCIDENTAL = re.compile(
+    r"drop|init|isolate|implementation|^train$|name_or_path|smoothing|class_weights|version|dtype|token_id|use_cache"
+    r"|architectures|has_own_embeddings|router_aux|router_logits"
+)
 
 
 def merge(
@@ -75,17 +81,23 @@ def _check_destination(folder: Store, models: Sequence[str], overwrite: bool) ->
 
 
 def _check_alike(checkpoints: list[Checkpoint], names: list[str]) -> None:
-    first, *models = (yaml.safe_load((each.path / RECIPE).read_bytes())["model"] for each in checkpoints)
+    first, *models = map(_description, checkpoints)
     if len(set(names)) < len(names):
         raise InputError("A checkpoint is named twice. Name it once, and give it more with --weights.")
     for name, checkpoint, model in zip(names[1:], checkpoints[1:], models, strict=True):
         if checkpoint.record.tokenizer != checkpoints[0].record.tokenizer:
             raise InputError(f"{names[0]} and {name} have different tokenizers, so their weights cannot be merged.")
         for change in changes(first, model):
-            if change.key not in (*_OF_TRAINING, *_OF_TRAINING_TOO) and (change.old or change.new):
+            if not _INCIDENTAL.search(change.key) and (change.old or change.new):
                 raise InputError(f"{names[0]} and {name} are different models (model.{change}). Merge alike ones.")
     if first.get("peft_config") or first.get("pretrained_lora_id_or_path"):
         log.warning("Each of an adapter's two factors is averaged. That is near their product's mean only in one run.")
+
+
+def _description(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = checkpoint.path / ARCHITECTURE / "config.json"
+    model = yaml.safe_load((checkpoint.path / RECIPE).read_bytes())["model"]
+    return model | {"config": json.loads(config.read_bytes()) if config.exists() else None}
 
 
 def _put(record: Record, staging: Path, folder: Store) -> None:

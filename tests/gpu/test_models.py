@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from composer_lm.models.ops.attention import Documents
-from tests import bases, runs
+from tests import bases, benchmark_files, runs
 from tests.composer_lm.models.ops.test_attention import positions_of
 from tests.gpu.settings import COMMON, DEVICE, GPU, TORCH_DEVICE, WITHOUT_TF32, relative_error
 
@@ -54,3 +54,11 @@ def test_a_hugging_face_model(shards, tmp_path, monkeypatch, kind, extra, tolera
     bases.adapt(base, shards, "run", *extra, DEVICE)
     for metric in ("train/loss", "val/loss"):
         assert runs.series("run", metric) == pytest.approx(runs.series("cpu", metric), abs=tolerance)
+
+
+def test_benchmarks_give_the_cpus_scores(shards, tmp_path):
+    tasks = f"icl_tasks={benchmark_files.write(tmp_path, 'choice', 'answer', count=4)}"
+    on_cpu = runs.train(shards, "cpu", *COMMON, tasks)["metrics"]
+    on_gpu = runs.train(shards, "run", *GPU, tasks)["metrics"]
+    for metric in ("choice/bits_per_byte", "answer/bits_per_byte"):
+        assert on_gpu[metric] == pytest.approx(on_cpu[metric], abs=0.15)

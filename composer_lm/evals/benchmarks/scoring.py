@@ -94,13 +94,10 @@ class Scoring:
         )
         with branching() if self._branches else nullcontext():
             logits = self.network.logits_at(ids, places, positions if self._branches else None).float()
-        chosen, top = logits[place_of, targets], logits.amax(1)
-        is_missed = chosen < top[place_of]
-        if (is_tied := ~is_missed).any():  # of equal logits, only the first is the likeliest
-            is_missed[is_tied] = logits[place_of[is_tied]].argmax(1) != targets[is_tied]
-        log_totals = logits.sub_(top[:, None]).exp_().sum(1).log() + top
-        for sums, values in zip(self._sums, (chosen - log_totals[place_of], is_missed), strict=True) if counts else ():
-            np.add.at(sums, batch.options, values.cpu().numpy())
+        if counts:
+            log_probs, is_missed = logits.log_softmax(1)[place_of, targets], logits.max(1).indices[place_of] != targets
+            for sums, values in zip(self._sums, (log_probs, is_missed), strict=True):
+                np.add.at(sums, batch.options, values.cpu().numpy())
 
     def _answer(self, prompt: list[int]) -> str:
         """The greedy answer. A rank that has its own goes on until all have theirs."""

@@ -115,9 +115,10 @@ def _ancestors(positions: Tensor, window: int | None, chunk: int | None) -> Tens
     """A key is seen until a later token has a position that is no higher than its own."""
     columns = torch.arange(positions.size(1), device=positions.device)
     queries, keys = positions[:, None, :, None], positions[:, None, None, :]
-    seen = (columns[:, None] >= columns) & ~((columns[:, None] > columns) & (queries <= keys)).cummax(2).values
+    is_ended, ends = ((columns[:, None] > columns) & (queries <= keys)).byte().max(2, keepdim=True)  # at the first
+    seen = (columns[:, None] >= columns) & ((columns[:, None] < ends) | (is_ended == 0))
     if window:
-        seen &= queries - keys < window
+        seen &= queries < keys + window
     return seen & (queries // chunk == keys // chunk) if chunk else seen
 
 

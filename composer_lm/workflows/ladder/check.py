@@ -36,13 +36,13 @@ def plan_rungs(ladder: Ladder) -> tuple[list[Rung], list[str]]:
     from composer_lm.models.network import weights_in
     from composer_lm.training.components import check_job
 
-    rungs, warnings, counts = [], [], {}
+    rungs, warnings = list[Rung](), list[str]()
     world = World(size=ladder.file.ranks, local_size=ladder.file.ranks)
     for size in ladder.file.sizes:
         with _blaming(ladder, size):
             job = Job.prepare(_recipe(ladder, size), world)
             components, network = check_job(job)
-            counts[size] = parameters = sum(weights_in(*named) for named in network.named_parameters())
+            parameters = sum(weights_in(*named) for named in network.named_parameters())
             wanted = ladder.budgets_of(size)
             budgets = [*wanted.budgets, *(f"{math.ceil(n * parameters)}tok" for n in wanted.tokens_per_parameter)]
             own = ladder.rungs(size, [Job.prepare(_recipe(ladder, size, each), world).last_step for each in budgets])
@@ -63,14 +63,11 @@ def plan_rungs(ladder: Ladder) -> tuple[list[Rung], list[str]]:
             warnings.append(
                 f"{own[-1].name} takes {epochs:.2f} epochs, and repeated text teaches less than the law says."
             )
-        if len(set(counts.values())) == 2 and not network.size_ratios and not warnings.count(_ONE_RATE):
-            warnings.append(_ONE_RATE)
         rungs += own
     is_tuned = any("optimizer" in key for own in ladder.file.sizes.values() for key in own)
-    return rungs, [warning for warning in warnings if warning != _ONE_RATE or not is_tuned]
-
-
-_ONE_RATE = "The sizes share one learning rate, which will suit only some. Set model.base_width, or give each its own."
+    if len(ladder.file.sizes) > 1 and not (is_tuned or network.size_ratios):
+        warnings.append("The sizes share one learning rate. Set model.base_width, or give each size its own.")
+    return rungs, warnings
 
 
 def _recipe(ladder: Ladder, size: str, budget: str = "1000000000ba") -> Recipe:
