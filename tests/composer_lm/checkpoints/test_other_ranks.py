@@ -8,6 +8,8 @@ import torch
 from composer_lm.checkpoints.state_io import files_for_shards
 from tests import bases, runs
 
+pytestmark = pytest.mark.faults
+
 # Each leg lengthens the run, which a constant rate does not notice. Adam would hide a gradient of the wrong scale.
 COMMON = [
     "scheduler.name=constant",

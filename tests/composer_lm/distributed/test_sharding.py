@@ -7,6 +7,8 @@ import torch
 
 from tests import runs
 
+pytestmark = pytest.mark.faults
+
 # Adam would hide a gradient that is wrong by a constant factor.
 COMMON = [
     "optimizer={name: sgd, lr: 0.1, momentum: 0.9}",

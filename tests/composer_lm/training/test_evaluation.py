@@ -89,6 +89,7 @@ def test_more_evaluation_leaves_training_as_it_was(shards, finished):
     assert metrics["val/nll_per_document"] == pytest.approx(metrics["val/loss"] * (21 * 31 - 7))  # there is one
 
 
+@pytest.mark.faults
 def test_watching_gives_the_same_on_one_rank_and_on_two(three, tmp_path):
     layouts = {"fsdp": [], "ddp": ["fsdp_config=null"]}
     launches = [runs.tiny(three, name, *WATCHED, *layout) for name, layout in layouts.items()]

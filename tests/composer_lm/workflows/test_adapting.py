@@ -94,6 +94,7 @@ def test_a_swap_must_be_asked_for_and_a_resume_needs_no_base(shards, other_shard
     assert resumed["embedding_init"] == counts
 
 
+@pytest.mark.faults
 def test_frozen_weights_stay_bit_identical_on_ranks_and_after_a_resume(base, shards, tmp_path):
     sharded = ["fsdp_config.activation_checkpointing=true", "fsdp_config.state_dict_type=sharded"]
     cases = {

@@ -24,6 +24,7 @@ class Glutton(composer.Algorithm):
 """
 
 
+@pytest.mark.faults
 def test_bench_survives_running_out_of_memory_and_names_overrides_that_a_recipe_takes(tmp_path, capsys):
     (tmp_path / "glutton.py").write_text(GLUTTON)
     glutton = [f"code_paths=[{tmp_path / 'glutton.py'}]", "algorithms.glutton={}"]

@@ -77,6 +77,7 @@ def scores_of_test(run_dir):
     return {name: value for name, value in runs.summary(run_dir)["metrics"].items() if name.startswith("test/")}
 
 
+@pytest.mark.faults
 def test_metrics_equal_scikit_learns_on_any_ranks_and_batch_size(base, data, tmp_path):
     best = ["save_best.monitor=val/f1_macro", "train_loader.drop_last=false"]
     sizes = {"fsdp": ["device_eval_batch_size=4"], "ddp": ["device_eval_batch_size=1", "fsdp_config=null"]}
