@@ -1,16 +1,16 @@
 # composer-lm ladder recipes/ladders/gpt.yaml
-# Four widths of gpt.yaml, each at several budgets. It needs its data, with 7 million tokens or more.
+# Four small widths of gpt.yaml, each at several budgets. docs/predicting.md makes the 10 million tokens that it needs.
 recipe: ../gpt.yaml
 settings:
   model: {n_layers: 2, base_width: 32}
   optimizer.lr: 0.03
-  global_train_batch_size: 8
+  global_train_batch_size: 32
   eval_interval: null
   save_interval: 2min
 warmup: 20ba
-budgets: [0.75Mtok, 1.5Mtok, 3Mtok]
+budgets: [1.2Mtok, 2.4Mtok, 4.8Mtok]
 sizes:
-  d16: {model: {d_model: 16, n_heads: 1}, budgets: [0.75Mtok, 1.5Mtok, 3Mtok, 6Mtok]}
-  d32: {model: {d_model: 32, n_heads: 2}}
-  d48: {model: {d_model: 48, n_heads: 3}}
-  d64: {model: {d_model: 64, n_heads: 4}, budgets: [0.75Mtok, 1.5Mtok]}
+  d64: {model: {d_model: 64, n_heads: 8}}
+  d48: {model: {d_model: 48, n_heads: 6}}
+  d32: {model: {d_model: 32, n_heads: 4}, budgets: [1.2Mtok, 2.4Mtok, 4.8Mtok, 9.6Mtok]}
+  d24: {model: {d_model: 24, n_heads: 3}, budgets: [1.2Mtok, 2.4Mtok, 4.8Mtok, 9.6Mtok]}

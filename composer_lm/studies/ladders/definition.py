@@ -12,10 +12,10 @@ from pydantic import Field, PositiveFloat, model_validator
 from composer_lm.checkpoints.run_folder import RunFolder
 from composer_lm.distributed.launcher import MOST_RANKS
 from composer_lm.recipe.durations import Duration, parse
-from composer_lm.recipe.loading import as_overrides, find_recipe, merged_recipe
+from composer_lm.recipe.loading import as_overrides, merged_recipe
 from composer_lm.recipe.places import BadKey, Place
 from composer_lm.recipe.section import Options, Section
-from composer_lm.recipe.yaml_files import read_yaml
+from composer_lm.studies.files import read_study
 from composer_lm.studies.sharing import FREE
 from composer_lm.studies.sweeps.definition import own_places
 from data_tools.common.storage import is_url
@@ -78,14 +78,7 @@ class Ladder:
     @classmethod
     def read(cls, path: str | Path, overrides: Sequence[str] = (), **options: Any) -> "Ladder":
         """`options` replace the file's keys, unless they are None."""
-        path = Path(path)
-        tree, lines = read_yaml(path)
-        place, given = Place("", {"": str(path)} | lines), {k: v for k, v in options.items() if v is not None}
-        with place.blamed_for(ValueError):
-            file = LadderFile.model_validate({"name": path.stem} | tree | given)
-        recipe = find_recipe(Path(file.recipe).expanduser(), path.parent)
-        if not recipe.is_file():
-            raise (place / "recipe").error(f"there is no {recipe}. Write its path relative to this file.")
+        file, place, recipe = read_study(Path(path), LadderFile, options)
         ladder = cls(file, place, recipe, overrides)
         for size in file.sizes:
             ladder.budgets_of(size)

@@ -25,6 +25,7 @@ Point = tuple[float, float, float]  # parameters, tokens, loss
 _SIZES = {False: ("parameters", "params"), True: ("non_embedding_parameters", "params_no_embed")}
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _OF_THE_DATA = re.compile(r"model\.vocab_size|max_seq_len|(train|eval)_loader\..*dataset\.(local|remote|split|streams)")
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _HEADER_WITHIN = 20  # rows
 
 
@@ -73,6 +74,8 @@ def points_of_table(file: str, metric: str | None, non_embedding: bool, where: M
             continue
         if any(cells[len(names) :]):
             raise InputError(f"{file}, line {line}: it has more cells than the header. Quote those that hold a comma.")
+        if total := next(filter(_TOTAL.fullmatch, cells), None):
+            raise InputError(f"{file}, line {line}: '{total}' seems to sum up the other rows. Remove that row.")
         cells += [""] * len(names)
         if all(cells[column] == value for column, value in chosen.items()):
             size, tokens, loss = (_number(file, line, names[n], cells[n], delimiter, n == columns[2]) for n in columns)

@@ -12,10 +12,10 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from composer_lm.distributed.launcher import MOST_RANKS
-from composer_lm.recipe.loading import as_overrides, find_recipe, load_recipe, merged_recipe
+from composer_lm.recipe.loading import as_overrides, load_recipe, merged_recipe
 from composer_lm.recipe.places import BadKey, Place
 from composer_lm.recipe.section import Section, Seed
-from composer_lm.recipe.yaml_files import read_yaml
+from composer_lm.studies.files import read_study
 from composer_lm.studies.sweeps.space import MOST_POINTS, Settings, Space
 from data_tools.common.storage import Store, is_url
 
@@ -75,6 +75,13 @@ class SweepFile(Section):
     seed: Seed = 17
     seeds: list[Seed] = Field(default_factory=list, max_length=_MOST_SEEDS)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_hosted_keys(cls, given: Any) -> Any:
+        for key in (key for key in ("program", "command", "project", "entity") if key in given):
+            raise BadKey(key, "this is for a sweep that W&B hosts. Remove it, and name a `recipe`.")
+        return given
+
     @field_validator("seeds", mode="before")
     @classmethod
     def _counted(cls, given: Any) -> Any:
@@ -106,17 +113,7 @@ class Sweep:
     @classmethod
     def read(cls, path: str | Path, overrides: Sequence[str] = (), **options: Any) -> "Sweep":
         """`options` replace the file's keys, unless they are None."""
-        path = Path(path)
-        tree, lines = read_yaml(path)
-        place = Place("", {"": str(path)} | lines)
-        for key in (key for key in ("program", "command", "project", "entity") if key in tree):
-            raise (place / key).error("this is for a sweep that W&B hosts. Remove it, and name a `recipe`.")
-        given = {key: value for key, value in options.items() if value is not None}
-        with place.blamed_for(ValueError):
-            file = SweepFile.model_validate({"name": path.stem} | tree | given)
-        recipe = find_recipe(Path(file.recipe).expanduser(), path.parent)
-        if not recipe.is_file():
-            raise (place / "recipe").error(f"there is no {recipe}. Write its path relative to this file.")
+        file, place, recipe = read_study(Path(path), SweepFile, options)
         return cls(file, place, Space.read(file.parameters, place / "parameters"), recipe, overrides)
 
     @property

@@ -76,6 +76,7 @@ def test_a_table_gives_the_same_however_it_is_saved(text):
         ("parameters,tokens,loss\n1.4,2,3", "line 2: parameters"),
         ("parameters,tokens,loss\n1,000,2,3", "line 2: it has more cells"),
         ("parameters,tokens,a_loss,b_loss\n", "--metric"),
+        ("run,parameters,tokens,loss\na,1,2,3\nTotal,1,2,3", "line 3: 'Total'"),
         ("1,2,3", "no column 'tokens'"),
     ],
 )

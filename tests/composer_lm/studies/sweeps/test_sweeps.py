@@ -125,6 +125,7 @@ def test_a_lucky_seed_does_not_win_and_a_categorical_parameter_is_plotted():
         ({"parameters": {"optimizer.lr": {"distribution": "log_uniform", "min": 0.01, "max": 0.1}}}, "powers of e"),
         ({"parameters": {"run_dir": {"value": "x"}}}, "sets this for each trial"),
         ({"method": "grid"}, "cannot count"),
+        ({"program": "train.py"}, "W&B hosts"),
         ({"seeds": [1, 1]}, "here twice"),
         ({"seeds": 2, "parameters": {"seed": {"value": 1}}}, "a parameter too"),
         ({"run_cap": None}, "Add `run_cap`"),
