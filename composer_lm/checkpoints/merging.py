@@ -57,7 +57,7 @@ def _mean(
         if torch.equal(tensor := read(), first):
             continue
         if tensor.shape != first.shape or not first.is_floating_point():
-            raise InputError(f"{key} differs between {names[0]} and {names[number]} in a way that has no mean.")
+            raise InputError(f"{key} differs between {names[0]} and {names[number]}, and cannot be averaged.")
         one, other = first.float(), tensor.float()
         total = (one.clone() if total is None else total).add_(other - one, alpha=shares[number])
         if first.ndim > 1:

@@ -10,7 +10,7 @@ from typing import Any
 from composer_lm.recipe.benchmarks import MEAN_LABEL
 from composer_lm.recipe.metric_names import higher_is_better
 from composer_lm.report import noise
-from composer_lm.report.groups import Runs, by_experiment, settings_of
+from composer_lm.report.groups import Runs, by_experiment, decisive_settings, settings_of
 from composer_lm.report.history import History
 from composer_lm.report.table import differences
 from composer_lm.report.text import aligned
@@ -46,6 +46,7 @@ class Comparison:
         for metric in (metric for metric in metrics if metric not in known):
             raise InputError(f"No run has logged '{metric}'. {did_you_mean(metric, known)}")
         shown = list(metrics) or _usual_metrics(runs, known)
+        mode = mode or _mode_of(runs, shown[:1])
         is_gain = mode == "max" if mode else higher_is_better(shown[0]) if shown else None
         if is_gain is None:
             return cls(experiments, shown, is_ranked=False)
@@ -106,6 +107,9 @@ class Comparison:
     def notes(self) -> Iterator[str]:
         if self.metrics and not self.is_ranked:
             yield f"It is not known which way {self.metrics[0]} is better, so nothing is ranked. Give --mode."
+        for run in (run for each in self.experiments for run in each.runs if run.has_ended):
+            if old := [name for name in self.metrics if name in run.older_metrics()]:
+                yield f"{run.folder} last scored {', '.join(old)} before its last step."
         scored_on = [
             key for key in self._differing() if re.match(r"model\.vocab_size|max_seq_len|eval_loader|icl_t", key)
         ]
@@ -113,8 +117,8 @@ class Comparison:
             yield f"The runs differ in {', '.join(scored_on[:3])}, so their scores may not measure the same thing."
 
     def _differing(self) -> list[str]:
-        settings = [settings_of(experiment.runs[0]) for experiment in self.experiments]
-        return [str(key) for key, *_ in differences(settings) if key != "seed"]
+        settings = [decisive_settings(experiment.runs[0]) for experiment in self.experiments]
+        return [str(key) for key, *_ in differences(settings)]
 
     def _against_the_best(self, experiment: Experiment) -> tuple[str, float | None]:
         best = self.experiments[0]
@@ -140,6 +144,13 @@ def _usual_metrics(runs: Runs, known: list[str]) -> list[str]:
     losses = [name for name in known if name.endswith("/loss") and not name.startswith(("train/", "stream/"))]
     usual = [name for name in (*monitored[:1], *losses, f"{MEAN_LABEL}/centred_mean") if name in known]
     return list(dict.fromkeys(usual)) or [name for name in known if name == "train/loss"]
+
+
+def _mode_of(runs: Runs, metrics: list[str]) -> str | None:
+    """The direction that a recipe gives, if it monitors one of the metrics."""
+    recipes = (run.recipe for run in runs.values())
+    sections = (s for r in recipes for s in (r.get("save_best"), (r.get("callbacks") or {}).get("early_stopping")) if s)
+    return next((each["mode"] for each in sections if each.get("mode") and each.get("monitor") in metrics), None)
 
 
 def _mean_of(runs: list[History], key: str) -> float | None:

@@ -34,13 +34,20 @@ def settings_of(run: History) -> dict[str, Any]:
     return dict(leaves("", {key: value for key, value in recipe.items() if key not in NAMING}))
 
 
+def decisive_settings(run: History) -> dict[str, Any]:
+    """Those that make it another experiment. A seed of the shuffle that follows the run's own is not one."""
+    return {
+        key: value
+        for key, value in settings_of(run).items()
+        if not (value is None or _INCIDENTAL.match(key) or (key.endswith(".shuffle_seed") and value == run.seed))
+    }
+
+
 def by_experiment(runs: Mapping[str, History]) -> dict[str, Runs]:
     """The runs in groups that differ only in the seed. A seed's second run is no new evidence, so it stays apart."""
     groups: dict[tuple[str, int], Runs] = {}
     for label, run in runs.items():
-        kept = {
-            key: value for key, value in settings_of(run).items() if value is not None and not _INCIDENTAL.match(key)
-        }
+        kept = decisive_settings(run)
         key, repeat = json.dumps(kept, sort_keys=True, default=str) if run.seed is not None else label, 0
         while any(other.seed == run.seed for other in groups.get((key, repeat), {}).values()):
             repeat += 1

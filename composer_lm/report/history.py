@@ -1,9 +1,11 @@
 """What a run folder holds about its run, whether that has ended well, badly or not yet."""
 
 import json
+import os
 import re
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -21,6 +23,7 @@ from data_tools.common.secrets import without_secrets
 # There is one of these for each parameter or block, which would make hundreds of charts.
 _PER_MODULE = re.compile(r"l2_norm/\w+/(?!global$)|activations/")
 _MOST_SKIPS = 100  # that are marked. The chart of `train/skipped` has them all
+_TAIL_BYTES = 1 << 20
 AXES = ("step", "tokens", "FLOPs", "minutes")  # the last counts training alone
 
 Points = tuple["array[float]", "array[float]"]  # steps, and their values
@@ -59,6 +62,15 @@ class History:
     @property
     def has_ended(self) -> bool:
         return self.status in ("finished", "stopped early")
+
+    def older_metrics(self) -> set[str]:
+        """Those in its summary that were not logged at its last step."""
+        with suppress(OSError, ValueError), (self.folder / METRICS).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            rows = list(map(json.loads, file.read().splitlines()[-2:]))  # the test split has a row of its own
+            last = {name for row in rows if row["step"] == self.summary.get("step") for name in row}
+            return self.summary.get("metrics", {}).keys() - last
+        return set()
 
     def has_axis(self, axis: str) -> bool:
         return axis == "step" or axis in self._axes

@@ -16,7 +16,7 @@ from composer_lm.optim.parametrisation import SCALABLE, scale_settings, split_by
 from composer_lm.optim.schedules import Annealed, Scheduler, build_schedule
 from composer_lm.recipe.foundry.translation import FROM_FOUNDRY
 from composer_lm.training.data_checks import warn_of_the_data
-from composer_lm.training.evaluation import best_steps, build_evaluators, metrics_of
+from composer_lm.training.evaluation import best_steps, build_evaluators, check_stoppers, metrics_of
 from composer_lm.training.job import Job
 
 
@@ -45,6 +45,7 @@ def build_components(job: Job, device: str = "cpu") -> Components:
     scheduler = build_schedule(recipe.component("scheduler"), clock, bool(recipe.variables.get(FROM_FOUNDRY)))
     algorithms = [build_algorithm(component, clock) for component in recipe.components("algorithms")]
     callbacks = [component.build(clock, metrics=metrics) for component in recipe.components("callbacks")]
+    check_stoppers(job, callbacks, evaluators)
     for component in recipe.components("loggers"):
         component.arguments(clock, run_dir=job.folder.path)
     recipe.component("optimizer").arguments(clock, params=[], model=None)

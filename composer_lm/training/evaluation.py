@@ -10,6 +10,7 @@ import composer
 from composer import Callback, DataSpec, Event, Logger, State
 
 from composer_lm.algorithms.averaging import adopt_averages
+from composer_lm.callbacks.early_stopping import EarlyStopping, ThresholdStopper
 from composer_lm.callbacks.monitor import BestSteps, Metrics, Monitor
 from composer_lm.checkpoints.state_io import load_weights
 from composer_lm.checkpoints.store import Checkpoint
@@ -76,6 +77,14 @@ def best_steps(job: Job, metrics: Metrics) -> BestSteps:
         return BestSteps(Monitor.of(metric, mode, metrics) if metric else None, settings.keep)
 
 
+def check_stoppers(job: Job, callbacks: list[Callback], evaluators: dict[str, Evaluator]) -> None:
+    for stopper in (callback for callback in callbacks if isinstance(callback, EarlyStopping | ThresholdStopper)):
+        if not (evaluators[stopper.monitor.metric.rpartition("/")[0]].interval or job.recipe.eval_interval):
+            raise job.recipe.place("callbacks").error(
+                f"{stopper.monitor.metric} is scored only at the end, so it cannot stop the run. Set eval_interval."
+            )
+
+
 class Evaluation(Callback):
     """Runs the evaluators in Composer's loop, which by itself knows only the model's `eval_forward` and metrics."""
 
@@ -120,7 +129,10 @@ class Evaluation(Callback):
     def fit_end(self, state: State, logger: Logger) -> None:
         scored = {label: all(m.update_called for m in state.eval_metrics[label].values()) for label in self.evaluators}
         if any(scored.values()) and (behind := [label for label, is_scored in scored.items() if not is_scored]):
-            log.warning(f"The run stopped between two evaluations of {', '.join(behind)}, so those scores are earlier.")
+            log.warning(
+                f"The run stopped between two evaluations of {', '.join(behind)}, so those scores are not of its "
+                "last step. `composer-lm eval` gives them."
+            )
 
     def eval_start(self, state: State, logger: Logger) -> None:
         self.task.eval_forward = partial(self.evaluators[state.dataloader_label].score, self.task)

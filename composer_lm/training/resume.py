@@ -155,6 +155,7 @@ def _load_path(job: Job, checkpoints: CheckpointManager) -> Start:
         raise recipe.place("load_path").error("a merged model has no optimizer's state. Set load_weights_only=true.")
     log.info(f"Starting from the {'weights' if recipe.load_weights_only else 'whole state'} of {folder}.")
     if recipe.load_weights_only:
+        _check_same_scaling(job, _saved_recipe(checkpoint)["model"], folder)
         if again := streams_read_again(job, checkpoint.record, _saved_recipe(checkpoint)):
             log.warning(
                 f"load_weights_only reads {', '.join(again)} from the beginning, so the rows that these weights were "
@@ -167,6 +168,16 @@ def _load_path(job: Job, checkpoints: CheckpointManager) -> Start:
             f"{folder} is at step {checkpoint.record.step} already. Raise it, or set load_weights_only=true."
         )
     return _continuing(job, checkpoint, folder)
+
+
+def _check_same_scaling(job: Job, saved: dict[str, Any], origin: Store) -> None:
+    """These settings scale the forward pass, and no weight's shape would show that they differ."""
+    for key, size in (("base_width", "d_model"), ("base_layers", "n_layers")):
+        old, new = (model.get(key) or model.get(size) for model in (saved, job.model_options))
+        if old != new and saved.get(size) == job.model_options.get(size):
+            raise job.recipe.place(f"model.{key}").error(
+                f"the weights of {origin} give other outputs under another value. Set it to {old}."
+            )
 
 
 def _continuing(job: Job, checkpoint: Checkpoint, origin: Store) -> Start:

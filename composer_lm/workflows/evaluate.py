@@ -48,6 +48,10 @@ def evaluate(
     given = {name: value for name, value in (("limit", limit), ("num_fewshot", num_fewshot)) if value}
     with Place("--tasks").blamed_for(ValueError):
         benchmarks = read_benchmarks([task.model_copy(update=given) for file in tasks or () for task in _tasks(file)])
+    if data and (label := split or "val") in (benchmark.label for benchmark in benchmarks):
+        raise InputError(
+            f"A benchmark's scores would replace the split's, as both are named '{label}'. Rename its file."
+        )
     if out:
         refuse_as_output(out, model, [*(tasks or ()), *(benchmark.task.dataset_uri for benchmark in benchmarks)])
         Store(out.rpartition("/")[0] or ".").check_writable()
@@ -70,10 +74,12 @@ def evaluate(
 
 def _tasks(file: str) -> list[IclTask]:
     if not file.lower().endswith((".yaml", ".yml")):
+        if Path(file).is_dir():
+            raise InputError(f"{file} is a folder. Name the files in it, as in --tasks {Path(file, '*.jsonl')}")
         return [IclTask.model_validate(file)]
     listed, place = resolved_section(file, "icl_tasks")
-    if not listed:
-        raise InputError(f"{file} has no `icl_tasks`. Name a file that has, or a benchmark in JSONL.")
+    if not (listed and isinstance(listed, str | list | dict)):
+        raise InputError(f"{file} lists no `icl_tasks`. Name a file that does, or a benchmark in JSONL.")
     tasks = []
     for number, task in enumerate(listed_tasks(listed)):
         with (place / number).blamed_for(ValueError):

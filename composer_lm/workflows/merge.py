@@ -37,7 +37,7 @@ def merge(
 ) -> int:
     """Returns the number of checkpoints. `which` is best, last, a step or all, for each run among the `models`."""
     for model in filter(is_hf_format, models):
-        raise InputError(f"{model} is no run and no checkpoint, and only those are merged. Name the run's folder.")
+        raise InputError(f"{model} is not the folder of a run or a checkpoint, and only those are merged.")
     locations = [location for model in models for location in locate_all(model)] if which == "all" else list(models)
     shares, destination = _shares(weights, len(locations)), Store(out)
     _check_destination(destination, models, overwrite)
@@ -89,7 +89,7 @@ def _check_alike(checkpoints: list[Checkpoint], names: list[str]) -> None:
             raise InputError(f"{names[0]} and {name} have different tokenizers, so their weights cannot be merged.")
         for change in changes(first, model):
             if not _INCIDENTAL.search(change.key) and (change.old or change.new):
-                raise InputError(f"{names[0]} and {name} are different models (model.{change}). Merge alike ones.")
+                raise InputError(f"{names[0]} and {name} are different models (model.{change}). Name one kind.")
     if first.get("peft_config") or first.get("pretrained_lora_id_or_path"):
         log.warning("Each of an adapter's two factors is averaged. That is near their product's mean only in one run.")
 

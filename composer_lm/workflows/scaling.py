@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _PLOT = "scaling.html"
 _FAR = 100  # times the largest run's compute
+_UNTRIED = 10  # times the most tokens per parameter among the runs, or the fewest over this
 _POOR_FIT = 0.02  # the mean error
 
 
@@ -50,7 +51,7 @@ def scaling(
     if predict:
         result["prediction"] = fit.predict(*predict)
     asked = 6 * predict[0] * predict[1] if predict else 10 * largest
-    result["best"] = fit.best_for(budget or asked)
+    result["best"] = _best(fit, budget or asked)
     if errors.mean() > _POOR_FIT:
         log.warning(
             "The law fits these runs poorly. Do they share their data and recipe? --where chooses a table's rows."
@@ -62,6 +63,22 @@ def scaling(
     Store(str(file)).write(page_of(fit, result).encode())
     log.info(f"The plots are in {file}")
     return result
+
+
+def _best(fit: Fit, flops: float) -> dict[str, float] | None:
+    if idle := fit.idle_factors:
+        log.warning(
+            f"The loss does not clearly fall with the {' or the '.join(idle)}, so there is no best size, and a "
+            "prediction says little. Check the learning rates, or add runs that are further apart."
+        )
+        return None
+    best, tried = fit.best_for(flops), fit.points.tokens / fit.points.parameters
+    if not tried.min() / _UNTRIED < (ratio := best["tokens"] / best["parameters"]) < tried.max() * _UNTRIED:
+        log.warning(
+            f"The best size takes {ratio:.3g} tokens per parameter, and the runs took {tried.min():.3g} to "
+            f"{tried.max():.3g}. Add runs nearer to that before you trust it."
+        )
+    return best
 
 
 def _points(sources: Sequence[str], metric: str | None, non_embedding: bool, where: Mapping[str, str]) -> list[Point]:

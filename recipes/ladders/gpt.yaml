@@ -5,6 +5,7 @@ settings:
   model: {n_layers: 2, base_width: 32}
   optimizer.lr: 0.03
   global_train_batch_size: 32
+  train_loader.dataset.shuffle_algo: naive  # so that the shortest budget, too, samples every shard
   eval_interval: null
   save_interval: 2min
 warmup: 20ba

@@ -96,6 +96,7 @@ def _generated(values: Values) -> Example:
     is_bare = "question" in values and "context" not in values
     context = f"Question: {_text(values, 'question')}" if is_bare else _text(values, "context")
     reasoning, _, answer = _text(values, "answer").rpartition("\n#### ")
+    _checked(answer, "the answer after ####")
     if values.get("chain_of_thought"):
         reasoning = _text(values, "chain_of_thought")
     aliases = _texts(values, "aliases", least=1) if values.get("aliases") else ()

@@ -54,7 +54,9 @@ def encode(benchmark: Benchmark, tokenizer: Any, context: int) -> Encoded:
             encoded.max_new_tokens = max(encoded.max_new_tokens, len(after) + _SPARE_TOKENS)
     if encoded.prompts:
         encoded.max_new_tokens = task.generation_kwargs.max_new_tokens or encoded.max_new_tokens
-        room = context - encoded.max_new_tokens if encoded.max_new_tokens < context else context // 2
+        room = context - encoded.max_new_tokens
+        if room < 1 or not task.generation_kwargs.max_new_tokens:  # one long answer must not cut every prompt
+            room = max(room, context // 2)
         encoded.is_cut = [
             is_cut or len(ids) > room for is_cut, ids in zip(encoded.is_cut, encoded.prompts, strict=True)
         ]

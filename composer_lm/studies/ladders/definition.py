@@ -57,7 +57,8 @@ class Rung:
     size: str
     steps: int
     stable_steps: int  # those before its cooldown
-    parent: "Rung | None"  # the next shorter one, from whose last stable step it continues
+    parent: "Rung | None"  # the shorter one from whose last stable step it continues
+    data: str = ""  # the fingerprints of its shards
 
     @property
     def name(self) -> str:
@@ -109,7 +110,8 @@ class Ladder:
         rungs: list[Rung] = []
         for steps in sorted(set(lengths)):
             stable = steps - max(1, round(self.file.cooldown * steps))
-            rungs.append(Rung(size, steps, stable, rungs[-1] if rungs else None))
+            # Of two that share their last stable step, only the first has saved it.
+            rungs.append(Rung(size, steps, stable, max(rungs, key=lambda rung: rung.stable_steps, default=None)))
         return rungs
 
     def rung_folder(self, rung: Rung) -> Path:

@@ -3,7 +3,7 @@
 import io
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,7 +32,8 @@ class Ledger:
     In one folder, locks settle which. Between folders, the first to enter a size in `storage` keeps it.
     """
 
-    def __init__(self, ladder: Ladder) -> None:
+    def __init__(self, ladder: Ladder, rungs: Sequence[Rung] = ()) -> None:
+        self._data = {rung.size: rung.data for rung in rungs}
         self.ladder, self.results = ladder, Store(str(ladder.folder / RESULTS))
         Store(str(ladder.folder)).check_writable()
         if self.results.path.exists() and not self.results.read().startswith(_as_csv([])):
@@ -43,6 +44,12 @@ class Ledger:
             self.storage = open_storage(self.optuna, ladder.file.storage, ladder.place)
         for size in ladder.file.sizes:
             self._refuse_changes(size)
+        for folder in (file.parent for file in ladder.folder.glob(f"*/{_TERMS}")):
+            if folder.name not in ladder.file.sizes:
+                raise InputError(
+                    f"{ladder.folder} holds the size '{folder.name}', which `sizes` does not list. List it again, or "
+                    f"move {folder} out of the ladder."
+                )
 
     @contextmanager
     def claim(self, size: str) -> Iterator[bool]:
@@ -74,7 +81,10 @@ class Ledger:
         return rows
 
     def _terms(self, size: str) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **without_secrets(self.ladder.terms(size))}
+        return {"format_version": FORMAT_VERSION, **without_secrets(self._settings(size))}
+
+    def _settings(self, size: str) -> dict[str, Any]:
+        return self.ladder.terms(size) | {"shards": self._data.get(size)}
 
     def _study(self, size: str) -> Any:
         name = f"{self.ladder.file.name}/{size}"
@@ -96,15 +106,16 @@ class Ledger:
         return is_ours
 
     def _refuse_changes(self, size: str) -> None:
-        file = self.ladder.folder / size / _TERMS
-        began = [json.loads(file.read_bytes())] if file.exists() else []
+        folder = self.ladder.folder / size
+        has_saved = any(RunFolder(rung).read_summary().get("checkpoint") for rung in folder.glob("*ba"))
+        began = [json.loads((folder / _TERMS).read_bytes())] if has_saved and (folder / _TERMS).exists() else []
         for terms in filter(None, [*began, self.storage and self._study(size).user_attrs.get("terms")]):
             if terms.pop("format_version") > FORMAT_VERSION:
                 raise InputError(f"{self.ladder.folder} has a newer format. Upgrade composer-lm.")
-            for change in changes(terms, self.ladder.terms(size)):
+            for change in changes(terms, self._settings(size)):
                 raise InputError(
-                    f"The size '{size}' began under other terms ({change}), so the rungs would not fit one law. Undo "
-                    f"that, or give the ladder another `name` and a folder other than {self.ladder.folder}."
+                    f"The size '{size}' began with other settings ({change}), so its rungs would not fit one law. "
+                    f"Undo that. Or, to train it anew, give it another name and move {folder} out of the ladder."
                 )
 
 

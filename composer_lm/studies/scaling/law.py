@@ -58,8 +58,8 @@ class Law(NamedTuple):
 
     def best_split(self, flops: Any) -> tuple[Any, Any]:
         """The parameters and tokens with the lowest loss, if training takes 6 FLOPs for each pair of them."""
-        exponent = 1 / (self.alpha + self.beta)
-        parameters = (self.alpha * self.A / (self.beta * self.B)) ** exponent * (flops / 6) ** (self.beta * exponent)
+        balance, pairs = np.log(self.alpha * self.A) - np.log(self.beta * self.B), np.log(flops / 6)
+        parameters = np.exp(np.clip((balance + self.beta * pairs) / (self.alpha + self.beta), 0, pairs))
         return parameters, flops / 6 / parameters
 
 
@@ -90,6 +90,14 @@ class Fit:
         """The law's relative error at each point."""
         return self.law.loss(self.points.parameters, self.points.tokens) / self.points.losses - 1
 
+    @property
+    def idle_factors(self) -> list[str]:
+        """Which of "size" and "tokens" changes the law's loss, over all the points, by no more than they scatter."""
+        law, (parameters, tokens, losses) = self.law, self.points
+        terms = {"size": law.A / parameters**law.alpha, "tokens": law.B / tokens**law.beta}
+        scatter = losses.mean() * max(_DELTA, 4 * np.abs(self.errors).mean())
+        return [name for name, term in terms.items() if np.ptp(term) < scatter]
+
     @cached_property
     def held_out(self) -> HeldOut | None:
         """None if the others are too few."""
@@ -109,7 +117,7 @@ class Fit:
         loss = self.law.loss(parameters, tokens)
         low, high = np.percentile([law.loss(parameters, tokens) for law in self._resampled], [2.5, 97.5])
         margin = loss * abs(self.held_out.error if self.held_out else np.abs(self.errors).max())
-        interval = {"loss": loss, "low": min(low, loss) - margin, "high": max(high, loss) + margin}
+        interval = {"loss": loss, "low": max(0, min(low, loss) - margin), "high": max(high, loss) + margin}
         return {"parameters": parameters, "tokens": tokens} | {name: float(value) for name, value in interval.items()}
 
     def best_for(self, flops: float) -> dict[str, float]:

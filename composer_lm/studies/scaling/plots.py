@@ -26,9 +26,9 @@ def lines_of(result: dict[str, Any]) -> Iterator[str]:
         yield "Without the largest run there are too few points, so nothing shows how well this law predicts."
     if prediction := result.get("prediction"):
         yield f"Predicted for {_run(prediction)}: {_loss(prediction)}."
-    best = result["best"]
-    sizes = f"{_short(best['parameters_low'])} to {_short(best['parameters_high'])} parameters"
-    yield f"Best for {best['flops']:.2g} FLOPs: {_run(best)} (or {sizes}), with {_loss(best)}."
+    if best := result["best"]:
+        sizes = f"{_short(best['parameters_low'])} to {_short(best['parameters_high'])} parameters"
+        yield f"Best for {best['flops']:.2g} FLOPs: {_run(best)} (or {sizes}), with {_loss(best)}."
 
 
 def page_of(fit: Fit, result: dict[str, Any]) -> str:
@@ -52,15 +52,17 @@ def _charts(fit: Fit, result: dict[str, Any]) -> Iterator[str]:
             label = _short(size) if len(sizes) <= _NAMED_SIZES else ""
             lines.append(Line("", x_of(size, tokens), law.loss(size, tokens), colour, kind="curve"))
             lines.append(Line(label, x_of(size, own.tokens), own.losses, colour, kind="dots"))
-        x, band = x_of(target["parameters"], target["tokens"]), (np.array([target["low"]]), np.array([target["high"]]))
-        lines.append(Line(f"predicted for {_run(target)}", [x], [target["loss"]], len(sizes), band=band))
-        if title == "FLOPs":
+        if target:
+            x, band = x_of(target["parameters"], target["tokens"]), np.array([[target["low"]], [target["high"]]])
+            lines.append(Line(f"predicted for {_run(target)}", [x], [target["loss"]], len(sizes), band=tuple(band)))
+        if title == "FLOPs" and result["best"]:
             flops = np.geomspace(points.flops.min(), max(x, points.flops.max()), 30)
             lines.append(Line("at the best size", flops, law.loss(*law.best_split(flops)), len(sizes), 1, kind="curve"))
         yield line_chart(f"Loss, by {title}", lines, is_wide=True, has_log_x=True)
-    flops = np.geomspace(points.flops.min(), max(result["best"]["flops"], points.flops.max()), 30)
-    best = Line("parameters", flops, law.best_split(flops)[0], kind="curve")
-    yield line_chart("Best size, by FLOPs", [best], may_be_log=True, has_log_x=True)
+    if result["best"]:
+        flops = np.geomspace(points.flops.min(), max(result["best"]["flops"], points.flops.max()), 30)
+        best = Line("parameters", flops, law.best_split(flops)[0], kind="curve")
+        yield line_chart("Best size, by FLOPs", [best], may_be_log=True, has_log_x=True)
     errors = Line("error in %", points.flops, 100 * fit.errors, kind="dots")
     yield line_chart("The law's error in %, by FLOPs", [errors], has_log_x=True)
 

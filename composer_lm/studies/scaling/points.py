@@ -68,7 +68,7 @@ def points_of_table(file: str, metric: str | None, non_embedding: bool, where: M
     wanted = {"parameters": _SIZES[non_embedding], "tokens": ["tokens"], "loss": losses}
     columns = [_column(file, names, what, choices) for what, choices in wanted.items()]
     chosen = {_column(file, names, name, [normalized(name)]): value for name, value in where.items()}
-    points, names = [], list(map(normalized, names))
+    points, seen, names = [], set(), list(map(normalized, names))
     for line, cells in rows:
         if list(map(normalized, cells)) == names:  # where files were joined
             continue
@@ -80,6 +80,9 @@ def points_of_table(file: str, metric: str | None, non_embedding: bool, where: M
         if all(cells[column] == value for column, value in chosen.items()):
             size, tokens, loss = (_number(file, line, names[n], cells[n], delimiter, n == columns[2]) for n in columns)
             points.append((size, tokens, loss))
+        seen.add(", ".join(cells[column] for column in chosen))
+    if where and not points:
+        raise InputError(f"No row of {file} fits --where. The rows have: {'; '.join(sorted(seen)[:20])}.")
     return points
 
 

@@ -1,6 +1,7 @@
 """`ladder`: train each size at each budget, continuing from where the ladder was."""
 
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -30,7 +31,7 @@ def ladder(
     with closing(ForkServer()) as server:
         log.info("Checking the rungs.")
         rungs, warnings = server.call(partial(plan_rungs, defined))
-        ledger, runner = Ledger(defined), Runner(defined.recipe, defined.file.ranks, server, StopRequest())
+        ledger, runner = Ledger(defined, rungs), Runner(defined.recipe, defined.file.ranks, server, StopRequest())
         _announce(rungs, warnings)
         with listening(runner.request):
             for size in defined.file.sizes:
@@ -69,5 +70,5 @@ def _climb(size: str, rungs: list[Rung], ledger: Ledger, runner: Runner) -> str 
         ledger.record(rung)
         ledger.write_results(rungs)
         if is_new and (row := ledger.row(rung)):
-            log.info(f"{rung.name} finished with {defined.file.metric} {row['loss']}.")
+            log.info(f"{rung.name} finished with {defined.file.metric} {number(row['loss'] or math.nan)}.")
     return None

@@ -26,6 +26,10 @@ def check_recipes(ladder: Ladder) -> None:
                 raise recipe.place("save_folder").error("the budgets branch from checkpoints. Give a folder.")
             for name in recipe.callbacks.keys() & {"early_stopping", "threshold_stopper"}:
                 raise recipe.place(f"callbacks.{name}").error("every rung must use its whole budget. Remove it.")
+            if "seq_length_warmup" in recipe.algorithms:
+                raise recipe.place("algorithms.seq_length_warmup").error(
+                    "it lasts a fraction of the run, and all budgets share their first steps. Remove it."
+                )
             for key, part in recipe.model_dump(mode="json", include={"phases", "algorithms", "model"}).items():
                 if re.search(r'\d ?dur"', json.dumps(part)):
                     raise recipe.place(key).error("all budgets share their first steps. Replace `dur` by ba or tok.")
@@ -35,6 +39,7 @@ def plan_rungs(ladder: Ladder) -> tuple[list[Rung], list[str]]:
     """Every rung, checked, and what the user should be warned of."""
     from composer_lm.models.network import weights_in
     from composer_lm.training.components import check_job
+    from composer_lm.training.data_checks import unfair_samples
 
     rungs, warnings = list[Rung](), list[str]()
     world = World(size=ladder.file.ranks, local_size=ladder.file.ranks)
@@ -51,23 +56,28 @@ def plan_rungs(ladder: Ladder) -> tuple[list[Rung], list[str]]:
                     f"the cooldown of its shortest budget begins after step {own[0].stable_steps}, and the warm-up "
                     f"takes {warmup}. Shorten `warmup`, or raise the budget."
                 )
-            check_job(
-                Job.prepare(load_recipe(ladder.recipe, ladder.rung_overrides(replace(own[0], parent=None))), world)
-            )
+            shortest = Job.prepare(load_recipe(ladder.recipe, ladder.rung_overrides(own[0])), world)
+            check_job(shortest)
         if ladder.file.metric not in components.metrics:
             advice = (
                 did_you_mean(ladder.file.metric, components.metrics) if components.metrics else "Add an eval_loader."
             )
             raise (ladder.place / "metric").error(f"no evaluation gives '{ladder.file.metric}'. {advice}")
+        if components.metrics.directions[ladder.file.metric] == "max":
+            raise (ladder.place / "metric").error("the law is for a loss, and this rises. Give one such as val/loss.")
+        warnings += unfair_samples(shortest)
+        if "rewind" in job.recipe.callbacks:
+            warnings.append("A rung cannot rewind to before its first step, so it may differ from a run from step 0.")
         if (epochs := job.clock.epochs(own[-1].steps)) > 1:
             warnings.append(
                 f"{own[-1].name} takes {epochs:.2f} epochs, and repeated text teaches less than the law says."
             )
-        rungs += own
+        data = " ".join(each.fingerprint for each in (job.train, *(data for _, data in job.evals)))
+        rungs += [replace(rung, data=data) for rung in own]
     is_tuned = any("optimizer" in key for own in ladder.file.sizes.values() for key in own)
     if len(ladder.file.sizes) > 1 and not (is_tuned or network.size_ratios):
         warnings.append("The sizes share one learning rate. Set model.base_width, or give each size its own.")
-    return rungs, warnings
+    return rungs, list(dict.fromkeys(warnings))
 
 
 def _recipe(ladder: Ladder, size: str, budget: str = "1000000000ba") -> Recipe:

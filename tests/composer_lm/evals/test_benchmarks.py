@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from composer_lm.cli import main
 from composer_lm.data.benchmarks.prompts import read_benchmarks
+from composer_lm.data.benchmarks.requests import encode
 from composer_lm.evals.benchmarks.answers import end_of, is_right
 from composer_lm.models.gpt.network import GPT
 from composer_lm.models.loading.trained import Trained
@@ -105,6 +106,24 @@ def test_every_token_of_a_continuation_that_is_longer_than_the_context_is_scored
     (benchmark,) = benchmarks([{"context": "a", "continuation": "b" * 50}])
     scores, _ = score_benchmarks(Trained(network, byte_tokenizer()), [benchmark])
     assert (scores["t/bits_per_byte"], scores["t/acc"]) == (pytest.approx(math.log2(257)), 0)
+
+
+def test_one_long_answer_does_not_cut_the_other_prompts():
+    (benchmark,) = benchmarks([{"context": "two plus two is", "answer": answer} for answer in ("4", "x" * 20)])
+    assert len(encode(benchmark, byte_tokenizer(), 32).prompts[0]) == len("two plus two is")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("val.jsonl", '{"context": "a", "continuation": "b"}', "both are named 'val'"),
+        ("t.jsonl", '{"context": "a", "answer": "x\\n#### "}', "is empty"),
+        ("t.yaml", "icl_tasks: 3", "lists no"),
+    ],
+)
+def test_eval_refuses_a_task_before_it_loads_the_model(name, text, message, capsys):
+    Path(name).write_text(text)
+    assert main(["eval", "absent", "--data", "absent", "--tasks", name]) == 2 and message in capsys.readouterr().err
 
 
 def test_generated_answers_are_greedy_and_categories_have_their_own_scores():

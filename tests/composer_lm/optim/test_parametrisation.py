@@ -59,6 +59,11 @@ def test_the_settings_follow_the_published_rules(shards):
         built(shards, 64, 2, "optimizer={name: sgd, lr: 0.1}", *SCALED)
 
 
+def test_weights_are_not_loaded_under_another_base_size(shards, finished):
+    with pytest.raises(InputError, match=r"base_width: .* Set it to 32"):
+        runs.train(shards, "run", "model.base_width=8", f"load_path={finished}", "load_weights_only=true")
+
+
 @pytest.mark.parametrize("mix", tiny.MIXES)
 def test_a_scaled_model_exports_with_its_logits(mix):
     network = tiny.model(base_width=8, base_layers=3, **tiny.MIXES[mix])

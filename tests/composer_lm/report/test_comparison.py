@@ -44,6 +44,21 @@ def test_single_seeds_are_never_called_different_and_a_repeated_seed_is_no_evide
     assert rows(capsys, "a", "c", "--metric", "t/acc", "--mode", "min")[0]["name"] == "a"
 
 
+def test_what_follows_the_seed_or_the_machine_is_no_difference_and_an_old_score_is_named(capsys):
+    for seed in (1, 2):
+        settings = {"train_loader": {"dataset": {"shuffle_seed": seed}}, "device_train_microbatch_size": seed}
+        write_finished(f"a{seed}", {"own/score": 2.0}, seed=seed, **settings)
+    write_finished(
+        "b", {"own/score": 3.0}, {"step": 12}, seed=1, tokenizer="x", save_best={"monitor": "own/score", "mode": "max"}
+    )
+    assert main(["runs", ".", "--metric", "own/score", "--json"]) == 0
+    output = capsys.readouterr()
+    best, other = map(json.loads, output.out.splitlines())
+    assert (best["name"], best["verdict"], other["seeds"]) == ("b", "best", [1, 2])
+    assert {key.partition(".")[0] for key in best["settings"]} == {"tokenizer", "save_best"}
+    assert output.err.count("before its last step") == 1
+
+
 def test_csv_has_every_score_and_keeps_text_from_being_a_formula(capsys):
     write_finished("=1+1", {"val/loss": 2.0, "t/acc": 0.5}, seed=1, tokenizer="@x")
     write_finished("b", {"val/loss": 3.0}, seed=1)

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -63,10 +64,11 @@ def test_a_run_that_is_stopped_within_a_benchmark_resumes_exactly(shards, tasks,
         ("icl_tasks=[choice.jsonl, choice.jsonl]", "label 'choice' is taken"),
         ("icl_tasks=[{dataset_uri: choice.jsonl, icl_task_type: code_evaluation}]", "ever run"),
         ("icl_interval=2ba", "no benchmark"),
+        ("icl_tasks=[choice.jsonl] icl_interval=1ba eval_interval=null callbacks.early_stopping={}", "only at the end"),
     ],
 )
 def test_a_mistake_is_refused_before_training(shards, tasks, override, message):
     Path("bad.jsonl").write_text('{"query": "x", "choices": ["a", "b"], "gold": "b"}')
     with pytest.raises(InputError, match=message):
-        runs.train(shards, "run", override)
-    assert not Path("run").exists()
+        runs.train(shards, "run", *re.split(r" (?=[\w.]+=)", override))
+    assert not Path("run/metrics.jsonl").exists()

@@ -1,14 +1,16 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
-from composer_lm.studies.ladders.definition import Ladder
+from composer_lm.studies.ladders.definition import Ladder, Rung
 from composer_lm.studies.ladders.ledger import Ledger
 from composer_lm.workflows.ladder.check import check_recipes, plan_rungs
 from data_tools.common.errors import InputError
 from tests import runs
+from tests.finished_runs import write_finished
 
 SIZES = {"small": {"model": {"d_model": 16}}, "large": {"model.d_model": 32, "tokens_per_parameter": [0.1]}}
 
@@ -45,11 +47,28 @@ def test_a_size_belongs_to_one_process_and_between_machines_to_one_folder(define
     for ledger, size, is_its in ((there, "small", False), (there, "large", True), (here, "small", True)):
         with ledger.claim(size) as is_ours:
             assert is_ours == is_its
-    with pytest.raises(InputError, match="other terms"):
+    with pytest.raises(InputError, match="other settings"):
         Ledger(define("seed=3", storage="sqlite:///shared.db", ladder_dir="third"))
-    Ledger(define(ladder_dir="here", budgets=["50ba"], sizes=SIZES | {"new": {}}))
-    with pytest.raises(InputError, match="cooldown"):
-        Ledger(define(ladder_dir="here", cooldown=0.5))
+
+
+def test_a_size_keeps_its_settings_and_its_shards_once_it_has_a_checkpoint(define):
+    rungs = [Rung("small", 5, 4, None, data="a")]
+    with Ledger(define(), rungs).claim("small"):
+        Ledger(define(cooldown=0.5), rungs)
+    write_finished("ladders/l/small/5ba", {}, {"checkpoint": "step-5"})
+    Ledger(define(budgets=["50ba"], sizes=SIZES | {"new": {}}), rungs)
+    for keys, data, message in (
+        ({"cooldown": 0.5}, "a", "cooldown"),
+        ({}, "b", "shards"),
+        ({"sizes": {"new": {}}}, "a", "not list"),
+    ):
+        with pytest.raises(InputError, match=message):
+            Ledger(define(**keys), [replace(rungs[0], data=data)])
+
+
+def test_a_rung_continues_from_one_that_has_saved_the_step(define):
+    first, second, third = define().rungs("small", [12, 13, 30])
+    assert first.stable_steps == second.stable_steps and second.parent == third.parent == first
 
 
 @pytest.mark.parametrize(
@@ -63,6 +82,8 @@ def test_a_size_belongs_to_one_process_and_between_machines_to_one_folder(define
         ([], {"sizes": {"odd": {"model.d_model": 30}}}, r"l.yaml:\d+: sizes.odd: .*n_heads"),
         (["scheduler.t_warmup=3ba"], {}, "sets scheduler"),
         (["phases=[{start: 0.5dur, global_train_batch_size: 4}]"], {}, "Replace `dur`"),
+        (["algorithms.seq_length_warmup={}"], {}, "fraction of the run"),
+        ([], {"metric": "val/accuracy"}, "for a loss"),
         (["callbacks.early_stopping={}"], {}, "whole budget"),
     ],
 )

@@ -39,6 +39,17 @@ def test_the_law_and_the_best_size_are_found_from_finished_runs(capsys):
     assert Path("runs/scaling.html").read_text().count("<circle") > 2 * len(GRID)
 
 
+@pytest.mark.parametrize("noise", [0, 0.005])
+def test_there_is_no_best_size_if_the_loss_does_not_fall_with_the_size(noise, capsys):
+    losses = [3 + 410 / tokens**0.35 for _, tokens in GRID] + np.random.default_rng(0).normal(0, noise, len(GRID))
+    rows = [f"{size},{tokens},{loss}" for (size, tokens), loss in zip(GRID, losses, strict=True)]
+    Path("runs.csv").write_text("\n".join(["parameters,tokens,loss", *rows]))
+    assert main(["scaling", "runs.csv", "--json"]) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out)["best"] is None and "fall with the size," in output.err
+    assert main(["scaling", "runs.csv", "--where", "tokens=5"]) == 2 and "1000000000" in capsys.readouterr().err
+
+
 def test_an_outlier_does_not_move_the_law_and_the_largest_runs_error_widens_the_interval():
     found = fit(GRID, np.array([1.0] * 11 + [1.03]))
     assert found.law.alpha == pytest.approx(0.34, abs=0.02)
