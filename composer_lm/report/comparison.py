@@ -90,13 +90,13 @@ class Comparison:
             rows.append(row | settings | scores)
         return rows
 
-    def cells(self) -> list[list[str]]:
+    def cells(self, with_settings: bool = True) -> list[list[str]]:
         """The table's rows as text, with a heading."""
-        keys = self._differing()
+        keys = self._differing() if with_settings else []
         lines = [["run", "seeds", "status", "steps", *keys, *self.metrics, "against the best"]]
         for experiment, row in zip(self.experiments, self.rows(), strict=True):
             scores = [noise.with_interval(values) if (values := experiment.values(m)) else "-" for m in self.metrics]
-            settings = ["-" if value is None else str(value) for value in row["settings"].values()]
+            settings = ["-" if value is None else str(value) for value in map(row["settings"].get, keys)]
             facts = [" ".join("-" if seed is None else str(seed) for seed in row["seeds"]), row["status"]]
             lines.append([row["name"], *facts, f"{row['step'] or 0:,.0f}", *settings, *scores, row["verdict"]])
         return lines

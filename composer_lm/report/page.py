@@ -68,7 +68,7 @@ def _overview(runs: Runs, names: list[Markup], losses: list[str]) -> str:
 
 def _over_seeds(runs: Runs, experiments: dict[str, Runs]) -> Iterator[str]:
     if len(experiments) < len(runs):
-        heading, *rows = Comparison.of(runs).cells()
+        heading, *rows = Comparison.of(runs).cells(with_settings=False)  # those have a table of their own
         yield f"<h2>Means over seeds, with 95% intervals</h2>{table(heading, rows)}"
 
 

@@ -24,7 +24,7 @@ def differences(settings: Sequence[Mapping[str, Any]]) -> list[list[str | None]]
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def _in_full(value: Any) -> str | None:

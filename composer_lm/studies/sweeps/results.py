@@ -116,7 +116,8 @@ def _charts(sweep: Sweep, ranking: Sequence[Result]) -> Iterator[str]:
             label = f"trial {result.number}"
             curves.append(Line(label, list(points), list(points.values()), colour, result.status != "finished"))
     if curves:
-        yield line_chart(f"{objective.name}, each time it was logged", curves, is_wide=True, may_be_log=True)
+        seed = f" under seed {sweep.file.seeds[0]}" if sweep.file.seeds else ""
+        yield line_chart(f"{objective.name}, each time it was logged{seed}", curves, is_wide=True, may_be_log=True)
     scored = [(colour, result, result.value) for colour, result in enumerate(ranking) if result.value is not None]
     for title, positions, categories in [("trial", {r.number: r.number for r in ranking}, []), *_axes(sweep, ranking)]:
         dots = [
