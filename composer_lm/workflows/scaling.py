@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _PLOT = "scaling.html"
 _FAR = 100  # times the largest run's compute
 _UNTRIED = 10  # times the most tokens per parameter among the runs, or the fewest over this
+_STEEPEST = 0.8  # alpha
 _POOR_FIT = 0.02  # the mean error
 
 
@@ -48,6 +49,7 @@ def scaling(
     result: dict[str, Any] = fit.law._asdict() | {"points": len(points)}
     result |= {"mean_error": float(errors.mean()), "largest_error": float(errors.max())}
     result["held_out"] = fit.held_out and fit.held_out._asdict()
+    result["held_out_size"] = fit.held_out_size and fit.held_out_size._asdict()
     if predict:
         result["prediction"] = fit.predict(*predict)
     asked = 6 * predict[0] * predict[1] if predict else 10 * largest
@@ -55,6 +57,11 @@ def scaling(
     if errors.mean() > _POOR_FIT:
         log.warning(
             "The law fits these runs poorly. Do they share their data and recipe? --where chooses a table's rows."
+        )
+    if fit.law.alpha > _STEEPEST and result["best"]:
+        log.warning(
+            f"The loss falls with N^{fit.law.alpha:.2f}, and published laws have 0.1 to 0.5. The smallest size may be "
+            "too narrow for the law, which then predicts too high a loss. Fit without it, and compare."
         )
     if (factor := max(asked, budget or 0) / largest) > _FAR:
         log.warning(

@@ -11,7 +11,7 @@ settings:
 warmup: 20ba
 budgets: [1.2Mtok, 2.4Mtok, 4.8Mtok]
 sizes:
+  d96: {model: {d_model: 96, n_heads: 12}}
   d64: {model: {d_model: 64, n_heads: 8}}
   d48: {model: {d_model: 48, n_heads: 6}}
   d32: {model: {d_model: 32, n_heads: 4}, budgets: [1.2Mtok, 2.4Mtok, 4.8Mtok, 9.6Mtok]}
-  d24: {model: {d_model: 24, n_heads: 3}, budgets: [1.2Mtok, 2.4Mtok, 4.8Mtok, 9.6Mtok]}

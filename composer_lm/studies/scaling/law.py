@@ -64,7 +64,7 @@ class Law(NamedTuple):
 
 
 class HeldOut(NamedTuple):
-    """The run with the most compute, as a fit to all the others predicts it."""
+    """A run, as a fit that has not seen it predicts it."""
 
     parameters: float
     tokens: float
@@ -100,23 +100,33 @@ class Fit:
 
     @cached_property
     def held_out(self) -> HeldOut | None:
-        """None if the others are too few."""
-        parameters, tokens, losses = self.points
+        """The run with the most compute, from all the others. None if those are too few."""
+        parameters, tokens, _ = self.points
         largest = self.points.flops.argmax()
-        is_largest = (parameters == parameters[largest]) & (tokens == tokens[largest])  # under any seed
-        if (others := self.points.some(~is_largest)).shortage():
+        return self._without((parameters == parameters[largest]) & (tokens == tokens[largest]))
+
+    @cached_property
+    def held_out_size(self) -> HeldOut | None:
+        """The largest size's longest run, from the smaller sizes alone."""
+        return self._without(self.points.parameters == self.points.parameters.max())
+
+    def _without(self, is_left_out: np.ndarray) -> HeldOut | None:
+        if (others := self.points.some(~is_left_out)).shortage():
             return None
-        loss, predicted = losses[is_largest].mean(), _fit(others).loss(parameters[largest], tokens[largest])
-        return HeldOut(*map(float, (parameters[largest], tokens[largest], loss, predicted, predicted / loss - 1)))
+        parameters, tokens, losses = self.points.some(is_left_out)
+        longest = tokens.max()
+        loss, predicted = losses[tokens == longest].mean(), _fit(others).loss(parameters[0], longest)  # over its seeds
+        return HeldOut(*map(float, (parameters[0], longest, loss, predicted, predicted / loss - 1)))
 
     def predict(self, parameters: float, tokens: float) -> dict[str, float]:
-        """The interval is the bootstrap's 95%, widened on both sides by the error on the largest run.
+        """The interval is the bootstrap's 95%, widened on both sides by the larger error on what was held out.
 
         The bootstrap knows only the points' scatter, and not that the law itself is approximate.
         """
         loss = self.law.loss(parameters, tokens)
         low, high = np.percentile([law.loss(parameters, tokens) for law in self._resampled], [2.5, 97.5])
-        margin = loss * abs(self.held_out.error if self.held_out else np.abs(self.errors).max())
+        errors = [each.error for each in (self.held_out, self.held_out_size) if each] or self.errors
+        margin = loss * np.abs(errors).max()
         interval = {"loss": loss, "low": max(0, min(low, loss) - margin), "high": max(high, loss) + margin}
         return {"parameters": parameters, "tokens": tokens} | {name: float(value) for name, value in interval.items()}
 

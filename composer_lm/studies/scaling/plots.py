@@ -24,6 +24,9 @@ def lines_of(result: dict[str, Any]) -> Iterator[str]:
         yield f"The largest run ({_run(held_out)}), predicted from the others: {outcome}."
     else:
         yield "Without the largest run there are too few points, so nothing shows how well this law predicts."
+    if held_out := result["held_out_size"]:
+        error = held_out["error"]
+        yield f"The largest size ({_run(held_out)}), predicted from the smaller ones, is off by {error:+.2%}."
     if prediction := result.get("prediction"):
         yield f"Predicted for {_run(prediction)}: {_loss(prediction)}."
     if best := result["best"]:

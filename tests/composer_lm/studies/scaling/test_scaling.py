@@ -50,12 +50,25 @@ def test_there_is_no_best_size_if_the_loss_does_not_fall_with_the_size(noise, ca
     assert main(["scaling", "runs.csv", "--where", "tokens=5"]) == 2 and "1000000000" in capsys.readouterr().err
 
 
+def test_a_size_that_is_too_narrow_for_the_law_is_warned_of(capsys):
+    rows = [f"{size},{tokens},{2 + 1e8 / size**1.2 + 410 / tokens**0.28}" for size, tokens in GRID]
+    Path("runs.csv").write_text("\n".join(["parameters,tokens,loss", *rows]))
+    assert main(["scaling", "runs.csv"]) == 0 and "too narrow" in capsys.readouterr().err
+
+
 def test_an_outlier_does_not_move_the_law_and_the_largest_runs_error_widens_the_interval():
     found = fit(GRID, np.array([1.0] * 11 + [1.03]))
     assert found.law.alpha == pytest.approx(0.34, abs=0.02)
     assert found.held_out.error == pytest.approx(1 / 1.03 - 1, abs=1e-4)
     prediction = found.predict(3e9, 1e11)
     assert prediction["low"] < 0.975 * law(3e9, 1e11) and prediction["high"] > 1.025 * law(3e9, 1e11)
+
+
+def test_a_size_that_departs_from_the_law_shows_when_all_its_runs_are_held_out():
+    found = fit(GRID, np.array([1.0] * 9 + [0.96] * 3))
+    assert found.held_out_size.error == pytest.approx(1 / 0.96 - 1, abs=1e-3) and abs(found.held_out.error) < 0.02
+    prediction = found.predict(3e9, 1e11)
+    assert prediction["low"] < 0.96 * prediction["loss"]
 
 
 @pytest.mark.parametrize(
