@@ -16,10 +16,7 @@ _SHORT = 5  # tokens in a probe's first document. No chunk is that long, so the 
 @torch.no_grad()
 def check_attention(network: Network, name: str, isolates: bool) -> None:
     """No token may see a later one. If it `isolates`, packed documents must give the logits of each alone."""
-    length = min(_SHORT, network.max_seq_len // 2)
-    first, second, other = _documents(network, length, length, length)
-    one, another = (network.eval().logits(torch.cat([first, later], 1))[:, :length] for later in (second, other))
-    if distance(one, another) > _rounding(one) / 100:
+    if _sees_later_tokens(network):
         raise InputError(f"{name} lets a token see later ones, so it cannot learn to predict them. Use a causal one.")
     if isolates and not can_isolate(network):
         cause = network.isolation_obstacle() or "its attention is of a kind that we cannot confine"
@@ -27,6 +24,19 @@ def check_attention(network: Network, name: str, isolates: bool) -> None:
             f"{name} cannot keep packed documents apart: {cause}. "
             "Set model.isolate_documents=false to let a row's documents see each other, as in plain pretraining."
         )
+
+
+def _sees_later_tokens(network: Network) -> bool:
+    """Tried near the start and past the first chunk, as some models leak only between chunks or in a longer text."""
+    with network.narrow_windows() as widest:
+        length = min(2 * max(widest + _SHORT, 16), network.max_seq_len)
+        text, other = _documents(network, length, length)
+        whole = network.eval().logits(text)
+        for cut in {min(_SHORT, length // 2), length // 2}:
+            changed = network.logits(torch.cat([text[:, :cut], other[:, cut:]], 1))
+            if distance(whole[:, :cut], changed[:, :cut]) > _rounding(whole) / 100:
+                return True
+    return False
 
 
 @torch.no_grad()

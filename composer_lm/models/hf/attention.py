@@ -22,7 +22,7 @@ from composer_lm.models.ops.attention import Documents, capped_attention, visibl
 # Our attention's names in transformers, by the one that each stands in for. Only the models that we train get them.
 _OURS = {"sdpa": "composer_lm_sdpa", "eager": "composer_lm_eager"}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
-_REACHES = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
+_REACHES = ("sliding_window", "attention_chunk_size", "chunk_size", "window_size", "attention_window_size")
 _WIDEST_IN_A_PROBE = 16
 
 
