@@ -47,7 +47,7 @@ def compare(kind, folder):
         missing = re.search(r"requires the (\S+) library", str(error))
         return Verdict(False, reason=f"it needs {missing[1]}" if missing else type(error).__name__, is_tested=False)
     try:
-        network = _ours(folder / "base", isolates=False)
+        network = our_network(folder / "base", isolates=False)
     except InputError as error:
         return Verdict(False, reason=str(error).replace(str(folder / "base"), "it"))
     balances = _assert_same_training(network, plain, [IDS.size(1)])
@@ -55,7 +55,7 @@ def compare(kind, folder):
     _assert_same_log_likelihoods(network, plain)
     _assert_same_export(network, plain, folder / "export")
     try:
-        isolating = _ours(folder / "base", isolates=True)
+        isolating = our_network(folder / "base", isolates=True)
     except InputError as error:
         assert "cannot keep packed documents apart" in str(error)
         return Verdict(True, balances=balances)
@@ -81,7 +81,7 @@ def _logits(model, ids):
     return model.eval()(input_ids=ids, use_cache=False).logits
 
 
-def _ours(folder, isolates):
+def our_network(folder, isolates):
     options = {"vocab_size": 257, "max_seq_len": 32, "isolate_documents": isolates}
     description = HFCausalConfig(pretrained_model_name_or_path=str(folder), **options)
     return description.start(Origin(byte_tokenizer(), torch.float32, 0, corpus=list, once=lambda work: work()))

@@ -3,8 +3,7 @@
 import copy
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +39,7 @@ class HFNetwork(Network):
         self.vocab_size, self.max_seq_len = len(head.weight), max_seq_len
         self._block_kinds = shape.block_kinds(model)
         self._takes_our_attention = attention.takes_our_attention(model)
+        self._has_our_attention: bool | None = None
         self._caps_scores = self._takes_our_attention and attention.caps_scores(model)
         self._balancing_weight = experts.balancing_weight(model)
         self._without_routing = {"output_router_logits": False} if experts.reports_routing(model) else {}
@@ -62,8 +62,11 @@ class HFNetwork(Network):
         self._choose_attention(isolates)
 
     def _choose_attention(self, isolates: bool) -> None:
-        if self._takes_our_attention:
-            attention.choose_attention(self.model, isolates or self._caps_scores)
+        """It reaches into the configuration only to change it, as torch.compile cannot trace that."""
+        wants_ours = isolates or self._caps_scores
+        if self._takes_our_attention and wants_ours != self._has_our_attention:
+            attention.choose_attention(self.model, wants_ours)
+            self._has_our_attention = wants_ours
 
     @property
     def head(self) -> Any:
@@ -74,9 +77,7 @@ class HFNetwork(Network):
         return not (isinstance(self.head, Head) and self.head.passes_through)
 
     def forward(self, input_ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Scores:
-        with self._attending(input_ids, positions) as inputs:
-            is_balanced = self._balancing_weight and torch.is_grad_enabled()
-            output = self._balanced(inputs, targets) if is_balanced else self._run(**inputs).logits
+        output = self._read(input_ids, positions, targets if torch.is_grad_enabled() else None)
         if not self.holds_whole_logits:
             return head_loss(output, self.head.weight, targets, self.head.bias, by_token=self.token_losses)
         nll = logits_loss(output.float(), targets, self.token_losses)
@@ -92,11 +93,7 @@ class HFNetwork(Network):
         if cache is not None:
             output = self._continue(input_ids, cache)
         else:
-            with self._attending(input_ids, positions) as inputs:
-                if self._balancing_weight and torch.is_grad_enabled():
-                    output = self._balanced(inputs, targets=input_ids)
-                else:
-                    output = self._run(**inputs).logits
+            output = self._read(input_ids, positions, input_ids if torch.is_grad_enabled() else None)
         output = output if places is None else output.flatten(0, 1)[places]
         return output if self.holds_whole_logits else self.head.project(output)
 
@@ -104,18 +101,20 @@ class HFNetwork(Network):
         loss, self._balancing_loss = self._balancing_loss, None
         return {} if loss is None else {"load_balancing": self._balancing_weight * loss}
 
-    @contextmanager
-    def _attending(self, input_ids: Tensor, positions: Tensor | None) -> Iterator[dict[str, Any]]:
-        """Sets the attention for a pass over whole rows, and gives the model's inputs."""
+    def _read(self, input_ids: Tensor, positions: Tensor | None = None, targets: Tensor | None = None) -> Tensor:
+        """A pass over whole rows. With `targets`, it also computes any balancing loss."""
         if positions is None and self._caps_scores:  # as one document a row, so that a GPU needs no table of scores
             positions = torch.arange(input_ids.size(1), device=input_ids.device).expand_as(input_ids)
         self._choose_attention(positions is not None)
         for layer in self._remembering:
             layer.recurrent_states = None
         try:
-            yield {"input_ids": input_ids} | (
-                {} if positions is None else attention.isolating_inputs(self.model, positions)
-            )
+            inputs = {"input_ids": input_ids}
+            if positions is not None:
+                inputs.update(attention.isolating_inputs(self.model, positions))
+            if self._balancing_weight and targets is not None:
+                return self._balanced(inputs, targets)
+            return self._run(**inputs).logits
         finally:
             self._choose_attention(self._isolates)
 
@@ -133,8 +132,7 @@ class HFNetwork(Network):
     def _continue(self, input_ids: Tensor, cache: "_Cache") -> Tensor:
         cache.ids = input_ids if cache.ids is None else torch.cat([cache.ids, input_ids], dim=1)
         if not cache.is_used:
-            with self._attending(cache.ids, None) as inputs:
-                return self._run(**inputs).logits[:, -input_ids.size(1) :]
+            return self._read(cache.ids)[:, -input_ids.size(1) :]
         # A model that keeps its state in another way reads everything again.
         unread = {"input_ids": input_ids, **cache.past} if cache.past else {"input_ids": cache.ids}
         output = self._run(**unread, use_cache=True)
@@ -167,8 +165,8 @@ class HFNetwork(Network):
             return
         ids = torch.zeros(1, 2, dtype=torch.long)
         try:
-            with torch.no_grad(), self.eval()._attending(ids, None) as inputs:
-                self._balanced(inputs, ids)
+            with torch.no_grad():
+                self.eval()._read(ids, targets=ids)
         except (AttributeError, RuntimeError, TypeError) as error:
             raise InputError(
                 f"transformers cannot compute the balancing loss of {type(self.model).__name__} ({error}). Upgrade it, "
