@@ -109,7 +109,7 @@ class HFNetwork(Network):
         for layer in self._remembering:
             layer.recurrent_states = None
         try:
-            inputs = {"input_ids": input_ids}
+            inputs: dict[str, Any] = {"input_ids": input_ids}
             if positions is not None:
                 inputs.update(attention.isolating_inputs(self.model, positions))
             if self._balancing_weight and targets is not None:

@@ -54,7 +54,7 @@ def test_what_has_no_useful_mean_is_refused_or_warned_of(finished, shards, base,
         ([run], "out", "only one"),
         ([run, run], "out", "named twice"),
         ([run, "wide"], "out", "model.n_heads"),
-        ([run, base("llama")], "out", "no run"),
+        ([run, base("llama")], "out", "not the folder of a run"),
         ([run, "other"], "merged", "--overwrite"),
         ([run, "other"], "mine", "other files"),
     ]:
