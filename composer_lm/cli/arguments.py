@@ -8,6 +8,7 @@ from functools import partial
 from composer_lm.cli import verbs
 from data_tools import convert
 from data_tools.common.console import Parser
+from data_tools.inputs.options import unescape
 
 Arguments = argparse.Namespace
 
@@ -149,17 +150,18 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
     add("--out", metavar="FILE", help="write each example's result to this JSONL file")
     add("--json", action="store_true", help="print one JSON object, or with --which all one for each checkpoint")
 
-    add = _with_model(verb("generate", verbs.run_generate, "continue a prompt")).add_argument
+    writer = _with_model(verb("generate", verbs.run_generate, "continue a prompt, or answer a file of them"))
+    add = _with_sampling(writer, max_new_tokens=200).add_argument
     add("--prompt", default="", metavar="TEXT", help="default: begin a new document")
     add("--chat", action="store_true", help="give the prompt as a user's turn, and print the answer alone")
-    add("--prompts", metavar="FILE", help="instead, labels, one a line: write texts for each, as rows for `convert`")
-    add("--count", type=_count, metavar="N", help="with --prompts: different texts for each; default: 1")
-    add("--out", metavar="FILE", help="with --prompts: the JSONL file to write")
-    add("--max-new-tokens", type=int, default=200, metavar="N", help="default: 200")
-    add("--temperature", type=float, default=0.8, metavar="T", help="0 always takes the likeliest token; default: 0.8")
-    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that hold this much probability")
-    add("--seed", type=int, metavar="N", help="gives the same text each time")
+    add("--input", metavar="FILE", help="instead, JSONL with `prompt` or `messages`: give each row a `completion`")
+    add("--prompts", metavar="FILE", help="instead, labels, one a line: write texts for each. For prompts, use --input")
+    add("--count", type=_count, metavar="N", help="with a file: the texts for each row or label; default: 1")
+    add("--out", metavar="FILE", help="with a file: the JSONL file to write")
+    add("--batch-size", type=_count, metavar="N", help="with a file: the texts written at once; default: by the model")
+
+    talker = _with_model(verb("chat", verbs.run_chat, "hold a conversation with a chat model"))
+    _with_sampling(talker, max_new_tokens=1024).add_argument("--system", metavar="TEXT", help="the system prompt")
 
     add = _with_model(verb("predict", verbs.run_predict, "classify each row of a file")).add_argument
     add("input", metavar="INPUT", help="CSV, JSONL, Parquet, or plain text with one text a line")
@@ -187,6 +189,17 @@ def _with_model(parser: argparse.ArgumentParser, more: str = "") -> argparse.Arg
     add("--base", metavar="NAME", help="if MODEL is a saved adapter: another base of the same shape")
     add("--trust-remote-code", action="store_true", help="run the code that comes with a Hugging Face model")
     add("--code-path", action="append", default=[], metavar="FILE", help="a Python file that registers the model")
+    return parser
+
+
+def _with_sampling(parser: argparse.ArgumentParser, max_new_tokens: int) -> argparse.ArgumentParser:
+    add = parser.add_argument
+    add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help=f"default: {max_new_tokens}")
+    add("--temperature", type=float, default=0.8, metavar="T", help="0 always takes the likeliest token; default: 0.8")
+    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that hold this much probability")
+    add("--seed", type=int, metavar="N", help="gives the same text each time")
+    add("--stop", type=unescape, action="append", metavar="TEXT", help="end before this text; may be repeated")
     return parser
 
 

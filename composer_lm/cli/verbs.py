@@ -137,20 +137,38 @@ def run_eval(args: Arguments) -> None:
 
 
 def run_generate(args: Arguments) -> None:
-    from composer_lm.workflows.generate import generate
+    inputs, batch_size = (getattr(args, name, None) for name in ("input", "batch_size"))
+    if inputs:
+        if not args.out or args.prompt or args.prompts:
+            raise InputError("To answer the rows of --input, give --out, and neither --prompt nor --prompts.")
+        from composer_lm.workflows.answer import answer
 
-    sampling = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
-    if args.prompts or args.count or args.out:
+        options = {"chat": args.chat, "count": args.count or 1, "batch_size": batch_size, **_sampling(args)}
+        print(f"Wrote {answer(args.model, inputs, args.out, _loading(args), **options):,} rows to {args.out}")
+    elif args.prompts or args.count or args.out or batch_size:
         if not (args.prompts and args.out) or args.prompt or args.chat:
-            raise InputError("To write labelled rows, give --prompts and --out, and neither --prompt nor --chat.")
+            raise InputError(
+                "To write labelled rows, give --prompts and --out, and neither --prompt nor --chat. "
+                "To answer a file of prompts or chats, give --input and --out."
+            )
         from composer_lm.workflows.augment import augment
 
-        rows = augment(args.model, args.prompts, args.count or 1, args.out, _loading(args), **sampling)
+        options = {"batch_size": batch_size, **_sampling(args)}
+        rows = augment(args.model, args.prompts, args.count or 1, args.out, _loading(args), **options)
         print(f"Wrote {rows:,} rows to {args.out}")
-        return
-    for text in generate(args.model, args.prompt, chat=args.chat, **_loading(args), **sampling):
-        print(text, end="", flush=True)
-    print()
+    else:
+        from composer_lm.workflows.generate import generate
+
+        for text in generate(args.model, args.prompt, chat=args.chat, **_loading(args), **_sampling(args)):
+            print(text, end="", flush=True)
+        print()
+
+
+def run_chat(args: Arguments) -> None:
+    from composer_lm.cli.conversation import converse
+    from composer_lm.workflows.chat import ChatSession
+
+    converse(ChatSession(args.model, args.system, _loading(args), **_sampling(args)))
 
 
 def run_predict(args: Arguments) -> None:
@@ -178,3 +196,8 @@ def run_init(args: Arguments) -> None:
 
 def _loading(args: Arguments) -> dict[str, Any]:
     return {name: getattr(args, name) for name in ("which", "base", "trust_remote_code")}
+
+
+def _sampling(args: Arguments) -> dict[str, Any]:
+    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+    return {name: getattr(args, name) for name in names} | {"stop": getattr(args, "stop", None) or ()}

@@ -9,7 +9,7 @@ from composer_lm.models.network import Network
 from composer_lm.models.ops.attention import branching
 from data_tools.common.errors import InputError
 
-_FAILURES = (RuntimeError, ValueError, TypeError, LookupError, AssertionError, AttributeError, StopIteration)
+FAILURES = (RuntimeError, ValueError, TypeError, LookupError, AssertionError, AttributeError, StopIteration)
 _SHORT = 5  # tokens in a probe's first document. No chunk is that long, so the second starts inside one
 
 
@@ -30,7 +30,7 @@ def _sees_later_tokens(network: Network) -> bool:
     """Tried near the start and past the first chunk, as some models leak only between chunks or in a longer text."""
     with network.narrow_windows() as widest:
         length = min(2 * max(widest + _SHORT, 16), network.max_seq_len)
-        text, other = _documents(network, length, length)
+        text, other = random_documents(network, length, length)
         whole = network.eval().logits(text)
         for cut in {min(_SHORT, length // 2), length // 2}:
             changed = network.logits(torch.cat([text[:, :cut], other[:, cut:]], 1))
@@ -47,15 +47,15 @@ def can_isolate(network: Network) -> bool:
     with network.narrow_windows() as widest:
         short = min(_SHORT, network.max_seq_len // 2)
         length = min(widest + 2 * _SHORT, network.max_seq_len - short)
-        first, other, second = _documents(network, short, short, length)
+        first, other, second = random_documents(network, short, short, length)
         positions = torch.cat([torch.arange(short), torch.arange(length)]).expand(len(first), -1)
         alone = network.eval().logits(second)
         try:
             rows = (torch.cat([earlier, second], 1) for earlier in (first, other))
             packed, beside_another = (network.logits(row, positions=positions)[:, short:] for row in rows)
-        except _FAILURES:
+        except FAILURES:
             return False
-    return distance(packed, beside_another) <= _rounding(alone) / 100 and distance(packed, alone) <= _rounding(alone)
+    return distance(packed, beside_another) <= _rounding(alone) / 100 and agree(packed, alone)
 
 
 @torch.no_grad()
@@ -66,7 +66,7 @@ def can_branch(network: Network, device: str) -> bool:
     with network.narrow_windows() as widest:
         short = min(_SHORT, network.max_seq_len // 4)
         rest = min(widest + _SHORT, network.max_seq_len - 3 * short)
-        *leads, start, other, another, end = (ids.to(device) for ids in _documents(network, *[short] * 5, rest))
+        *leads, start, other, another, end = (ids.to(device) for ids in random_documents(network, *[short] * 5, rest))
         spans = [(0, short), (0, 2 * short), (short, short + rest)]
         positions = torch.cat([torch.arange(*span, device=device) for span in spans]).expand(len(start), -1)
         alone = network.logits(torch.cat([start, end], 1))[:, short:]
@@ -74,9 +74,9 @@ def can_branch(network: Network, device: str) -> bool:
         try:
             with branching():
                 packed, beside_others = (network.logits(row, positions=positions)[:, -rest:] for row in rows)
-        except _FAILURES:
+        except FAILURES:
             return False
-    return distance(packed, beside_others) <= _rounding(alone) / 100 and distance(packed, alone) <= _rounding(alone)
+    return distance(packed, beside_others) <= _rounding(alone) / 100 and agree(packed, alone)
 
 
 @torch.no_grad()
@@ -84,21 +84,28 @@ def is_cache_exact(network: Network, cache: Any) -> bool:
     """Whether a text that is continued token by token, past every window, has the logits that it has as a whole."""
     was_training = network.training
     with network.narrow_windows() as widest:
-        ids = _documents(network, min(widest + 4, network.max_seq_len))[0][:1].to(next(network.parameters()).device)
+        ids = random_documents(network, min(widest + 4, network.max_seq_len))[0][:1].to(
+            next(network.parameters()).device
+        )
         pieces = ids.tensor_split(list(range(max(1, ids.size(1) - _SHORT), ids.size(1))), dim=1)
         try:
             whole = network.eval().logits(ids)
-            return distance(whole, torch.cat([network.logits(piece, cache) for piece in pieces], 1)) <= _rounding(whole)
-        except _FAILURES:
+            return agree(whole, torch.cat([network.logits(piece, cache) for piece in pieces], 1))
+        except FAILURES:
             return False
         finally:
             network.train(was_training)
 
 
-def _documents(network: Network, *lengths: int) -> tuple[Tensor, ...]:
+def random_documents(network: Network, *lengths: int) -> tuple[Tensor, ...]:
     """For each length, a batch of two random documents."""
     ids = torch.randint(network.vocab_size, (2, sum(lengths)), generator=torch.Generator().manual_seed(0))
     return ids.split(list(lengths), dim=1)
+
+
+def agree(one: Tensor, other: Tensor) -> bool:
+    """Whether two sets of logits differ only by rounding."""
+    return distance(one, other) <= _rounding(one)
 
 
 def _rounding(logits: Tensor) -> float:

@@ -2,7 +2,8 @@
 
 import json
 import logging
-import random
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from tqdm import tqdm
@@ -17,10 +18,20 @@ from data_tools.common.text import decode
 log = logging.getLogger(__name__)
 
 _TRIES_A_ROW = 5
+_TEXTS_AT_ONCE = 512
 
 
 def augment(
-    model: str, prompts: str, count: int, out: str, loading: dict[str, Any], seed: int | None = None, **sampling: Any
+    model: str,
+    prompts: str,
+    count: int,
+    out: str,
+    loading: dict[str, Any],
+    seed: int | None = None,
+    *,
+    stop: Sequence[str] = (),
+    batch_size: int | None = None,
+    **sampling: Any,
 ) -> int:
     """Write `count` texts for each line of `prompts`, which is their label. Returns how many there are."""
     labels = _read_labels(prompts)
@@ -33,31 +44,42 @@ def augment(
     trained = load_writer(model, **loading)
 
     from composer_lm.data.labelled import label_prompt
-    from composer_lm.models.generation import encode_prompt, sample
+    from composer_lm.models.generation.batched import Generator, Request
+    from composer_lm.models.generation.prompts import encode_prompt
+    from composer_lm.models.generation.sampling import Sampling
+    from composer_lm.models.generation.text import Decoder
 
-    tokenizer, seeds = trained.tokenizer, random.Random(seed)
-    encoded = {label: encode_prompt(tokenizer, label_prompt(label)) for label in labels}
-    sampling["stop_id"] = tokenizer.eos_token_id
-    rows: dict[str, str] = {}  # text -> label
-    cut = 0
-    for label in tqdm(labels, "Writing", unit="label", leave=False, disable=None):
-        before = len(rows)
-        for _ in range(_TRIES_A_ROW * count):
-            if len(rows) - before == count:
-                break
-            tokens = list(sample(trained.network, encoded[label], seed=seeds.getrandbits(63), **sampling))
-            if (text := tokenizer.decode(tokens, skip_special_tokens=True).strip()) and text not in rows:
-                rows[text] = label
-                cut += len(tokens) == sampling["max_new_tokens"]
-        if len(rows) - before < count:
-            log.warning(f"Only {len(rows) - before} different texts for '{label}'. Raise --temperature for more.")
+    tokenizer, settings = trained.tokenizer, Sampling(seed=seed, **sampling)
+    generator = Generator(trained.network, [tokenizer.eos_token_id], batch_size=batch_size)
+    decoder, specials = Decoder(tokenizer, stops=stop), set(tokenizer.all_special_ids)
+    encoded = [encode_prompt(tokenizer, label_prompt(label)) for label in labels]
+    found: list[list[str]] = [[] for _ in labels]
+    seen, tried, cut = {""}, [0] * len(labels), 0
+
+    def next_requests() -> Iterator[Request]:
+        for number, texts in enumerate(found):
+            for _ in range(min(count - len(texts), _TRIES_A_ROW * count - tried[number])):
+                tried[number] += 1
+                yield Request(encoded[number], (number, tried[number]))
+
+    with tqdm(desc="Writing", total=count * len(labels), leave=False, disable=None) as progress:
+        while requests := list(islice(next_requests(), _TEXTS_AT_ONCE)):
+            completions = generator.complete(requests, settings, lambda _, tokens: decoder.has_stop([], tokens))
+            for request, (tokens, is_ended) in zip(requests, completions, strict=True):
+                if (text := decoder.text([], [token for token in tokens if token not in specials]).strip()) not in seen:
+                    seen.add(text)
+                    found[request.key[0]].append(text)
+                    cut += not is_ended
+                    progress.update()
+    rows = [{"text": text, "label": label} for label, texts in zip(labels, found, strict=True) for text in texts]
+    for label, texts in zip(labels, found, strict=True):
+        if len(texts) < count:
+            log.warning(f"Only {len(texts)} different texts for '{label}'. Raise --temperature for more.")
     if cut:
         log.warning(
             f"Texts cut off before their end: {cut:,} of {len(rows):,}. Raise --max-new-tokens, or train longer."
         )
-    Store(out).write(
-        "".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in rows.items()).encode()
-    )
+    Store(out).write("".join(json.dumps(row) + "\n" for row in rows).encode())
     return len(rows)
 
 

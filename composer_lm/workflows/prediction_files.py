@@ -46,7 +46,7 @@ def _table_rows(source: Source, corpus: Corpus) -> Iterator[InputRow]:
         found, values = _texts(record, source), row[1]
         others = {name: value for name, value in values.items() if not reading.use.has_read(name)}
         taken = (*TEXTS[: len(found)], *RESULTS)
-        yield InputRow(found, {_free_name(name, taken, values): value for name, value in others.items()})
+        yield InputRow(found, {free_name(name, taken, values): value for name, value in others.items()})
 
 
 def _texts(record: Any, source: Source) -> list[str]:
@@ -55,7 +55,7 @@ def _texts(record: Any, source: Source) -> list[str]:
     return list(texts(record))
 
 
-def _free_name(name: str, taken: tuple[str, ...], values: Any) -> str:
+def free_name(name: str, taken: tuple[str, ...], values: Any) -> str:
     """A column such as the true `label` makes way for the result, as `input_label`."""
     if name in taken:
         while name in values:

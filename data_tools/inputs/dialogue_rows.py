@@ -50,14 +50,29 @@ class DialogueReader:
         pair = Pair(text, as_text(response, answer))
         return Conversation((_said("user", text), _said("assistant", answer)), ()) if self._is_bad(values) else pair
 
+    def question(self, name: str, values: Values, is_chat: bool) -> str | list[Turn]:
+        """A prompt that has no answer yet, as text or as messages."""
+        asked = _parsed(value_of(name, values))
+        if is_chat or isinstance(asked, list | dict):
+            turns = read_messages(name, asked)
+        elif self.chat_pairs == "all":
+            turns = [*self._history(values), (_said("user", as_text(name, asked)), False)]
+        else:
+            return as_text(name, asked)
+        return [message for message, _ in self._with_system(turns, values)] if turns else []
+
     def _conversation(self, turns: Turns, values: Values) -> Record:
+        turns = self._with_system(turns, values)
+        wanted = () if self._is_bad(values) else tuple(n for n, (_, is_wanted) in enumerate(turns) if is_wanted)
+        return Conversation(tuple(message for message, _ in turns), wanted, self.variables(values)).simplified()
+
+    def _with_system(self, turns: Turns, values: Values) -> Turns:
         system = self.use.optional(values, *_SYSTEMS)
         if system and turns[0][0]["role"] != "system":
             turns = [(_said("system", as_text("system", system)), False), *turns]
         elif system and turns[0][0]["content"] != system:
             raise Unusable("it has both a `system` field and another system message", "Remove one of them")
-        wanted = () if self._is_bad(values) else tuple(n for n, (_, is_wanted) in enumerate(turns) if is_wanted)
-        return Conversation(tuple(message for message, _ in turns), wanted, self._variables(values)).simplified()
+        return turns
 
     def _is_bad(self, values: Values) -> bool:
         """Whether the row is marked as an answer to avoid. A label that is a number may be a class, and is not read."""
@@ -82,7 +97,7 @@ class DialogueReader:
             for role, text in zip(("user", "assistant"), exchange, strict=True)
         ]
 
-    def _variables(self, values: Values) -> dict[str, Any]:
+    def variables(self, values: Values) -> dict[str, Any]:
         """What the template gets beside the messages."""
         variables = as_json("chat_template_kwargs", self.use.optional(values, "chat_template_kwargs") or {}, "mapping")
         if not isinstance(variables, dict):

@@ -45,6 +45,16 @@ class ChatTemplate:
             cause = " ".join(str(error).split())[:200].rstrip(".")
             raise Unusable(f"the tokenizer's template refuses the chat: {cause}") from None
 
+    def prompt(self, messages: Sequence[Turn], variables: dict[str, Any] | None = None) -> str:
+        """The text that a model continues with its answer to these messages."""
+        failures = []
+        for form in self.forms(messages):
+            try:
+                return self.render(form, variables or {}, awaits_response=True)
+            except Unusable as failure:
+                failures.append(failure)
+        raise failures[0]
+
     def marked_responses(self, messages: Sequence[Turn], variables: dict[str, Any]) -> list[tuple[int, int]]:
         """The stretches that the template's own `{% generation %}` blocks write."""
         from transformers.utils.chat_template_utils import render_jinja_template

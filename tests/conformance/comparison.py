@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 from composer_lm.data.benchmarks.examples import Example
 from composer_lm.data.benchmarks.prompts import Benchmark
 from composer_lm.models.generation import sample
+from composer_lm.models.generation.batched import Generator, Request
+from composer_lm.models.generation.sampling import Sampling
 from composer_lm.models.hf.config import HFCausalConfig
 from composer_lm.models.loading.exports import write_checked
 from composer_lm.models.loading.trained import Trained
@@ -126,6 +128,9 @@ def _assert_same_greedy_text(network, plain):
     for _ in range(12):
         text = torch.cat([text, _logits(plain, text)[:, -1:].argmax(-1)], dim=1)
     assert list(sample(network, IDS[0, :3].tolist(), max_new_tokens=12, temperature=0)) == text[0, 3:].tolist()
+    requests = [Request(text[0, :length].tolist(), max_new_tokens=15 - length) for length in (3, 9, 3, 5)]
+    for request, completion in zip(requests, Generator(network).complete(requests, Sampling(0, 0)), strict=True):
+        assert request.prompt + completion.tokens == text[0].tolist()
 
 
 def _assert_same_log_likelihoods(network, plain):

@@ -15,7 +15,9 @@ from composer_lm.data.benchmarks.requests import encode
 from composer_lm.distributed.collectives import Ranks
 from composer_lm.evals.benchmarks.answers import end_of
 from composer_lm.evals.benchmarks.scores import Outcome
-from composer_lm.models.generation import sample
+from composer_lm.models.generation.batched import Generator, Request
+from composer_lm.models.generation.sampling import Sampling
+from composer_lm.models.generation.text import Decoder
 from composer_lm.models.network import Network
 from composer_lm.models.ops.attention import branching
 from composer_lm.models.ops.head_loss import chunk_positions
@@ -26,6 +28,7 @@ from data_tools.tokenizing.templates import stop_ids
 T = TypeVar("T")
 
 _PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
+_ANSWERS_AT_ONCE = 64
 
 
 class Scoring:
@@ -51,8 +54,9 @@ class Scoring:
         limits = min(usual, most_tokens or usual), chunk_positions(network.vocab_size, device)
         rows = benchmark.task.batch_size or usual
         self._passes = cache(lambda may_branch: pack(encoded.requests, network.max_seq_len, may_branch, *limits, rows))
-        self.parts = math.ceil(max(len(self._passes(True)), len(encoded.prompts)) / ranks.world.size)
-        self._stops = stop_ids(tokenizer) if encoded.prompts else []
+        answer_parts = math.ceil(len(encoded.prompts) / (benchmark.task.batch_size or _ANSWERS_AT_ONCE))
+        self.parts = math.ceil(max(len(self._passes(True)), answer_parts) / ranks.world.size)
+        self._decoder = Decoder(tokenizer, stop_ids(tokenizer) if encoded.prompts else [])
 
     @torch.no_grad()
     def score_part(self, part: int) -> None:
@@ -62,9 +66,9 @@ class Scoring:
         with faster_products():
             for number in self._turns(part, len(passes)):
                 self._score(passes[number or 0], counts=number is not None)
-            for number in self._turns(part, len(self.encoded.prompts)):
-                text = self._answer(self.encoded.prompts[number or 0])
-                self._texts |= {} if number is None else {number: text}
+        if self.encoded.prompts:
+            rank, size = self.ranks.world.rank, self.ranks.world.size
+            self._answer(range(part * size + rank, len(self.encoded.prompts), self.parts * size))
 
     def outcome(self) -> Outcome:
         if self._outcome is None:
@@ -80,6 +84,7 @@ class Scoring:
         self._outcome = None
         # Tried each time, since weights that are still zero would hide a leak.
         self._branches = not self.ranks.any(not can_branch(self.network, self.device))[0]
+        self._generator = Generator(self.network, self._decoder.ending_ids, ranks=self.ranks)
 
     def _turns(self, part: int, count: int) -> Iterator[int | None]:
         """Which of `count` pieces of work this rank does in a part. None where only other ranks have one."""
@@ -99,18 +104,15 @@ class Scoring:
             for sums, values in zip(self._sums, (log_probs, is_missed), strict=True):
                 np.add.at(sums, batch.options, values.cpu().numpy())
 
-    def _answer(self, prompt: list[int]) -> str:
-        """The greedy answer. A rank that has its own goes on until all have theirs."""
-        written: list[int] = []
-        text, is_done, last = "", False, prompt[-1:]  # a first word would lose its space if it were decoded alone
-        for token in sample(self.network, prompt, max_new_tokens=self.encoded.max_new_tokens, temperature=0):
-            if not (is_done := is_done or token in self._stops):
-                written.append(token)
-                text = self.tokenizer.decode([*last, *written]).removeprefix(
-                    self.tokenizer.decode(last).rstrip("\ufffd")
-                )
-                end = end_of(text, self.benchmark)
-                text, is_done = text[:end], end is not None
-            if not self.ranks.any(not is_done)[0]:
-                break
-        return text
+    def _answer(self, numbers: range) -> None:
+        """The greedy answers to some of the prompts."""
+        prompts, decoder = [self.encoded.prompts[number] for number in numbers], self._decoder
+
+        def is_done(number: int, tokens: list[int]) -> bool:
+            return end_of(decoder.text(prompts[number], tokens), self.benchmark) is not None
+
+        greedy = Sampling(self.encoded.max_new_tokens, temperature=0)
+        completions = self._generator.complete(list(map(Request, prompts)), greedy, is_done)
+        for number, prompt, completion in zip(numbers, prompts, completions, strict=True):
+            text = decoder.text(prompt, completion.tokens)
+            self._texts[number] = text[: end_of(text, self.benchmark)]

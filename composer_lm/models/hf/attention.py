@@ -97,6 +97,8 @@ def _fused(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = N
 
 
 def _eager(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any) -> Any:
+    if Documents.cache is not None:
+        return _fused(module, q, k, v, attention_mask, **options)
     if _are_positions(attention_mask):
         documents = _documents(attention_mask, *_reach(module, options))
         attention_mask = _additive(documents.mask(), q.dtype)

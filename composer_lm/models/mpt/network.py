@@ -47,7 +47,8 @@ class MPT(GPT):
         device = positions.device
         is_cast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if is_cast else self.embedding.weight.dtype
-        return Alibi(self.options, start, start + positions.size(-1), device, dtype)
+        end = start + positions.size(-1) if Documents.cache is None else Documents.cache.reach
+        return Alibi(self.options, end - positions.size(-1), end, device, dtype)
 
     def to_hf(self) -> PreTrainedModel:
         return export.to_hf(self.options, self.state_dict())

@@ -21,12 +21,14 @@ class Documents:
     """
 
     may_branch = False  # see `branching`
+    cache: Any = None  # the `BatchCache` whose sequences the present pass begins or continues
 
     def __init__(self, positions: Tensor, window: int | None = None, chunk: int | None = None) -> None:
         self.positions = positions % chunk if chunk else positions  # a chunk is a document
-        self.window = window
+        self.window, self.chunk = window, chunk
         self.branches = _ancestors(positions, window, chunk) if self.may_branch else None
-        self.blocks = block_mask(self.positions, window) if positions.is_cuda and not self.may_branch else None
+        has_blocks = positions.is_cuda and not self.may_branch and self.cache is None
+        self.blocks = block_mask(self.positions, window) if has_blocks else None
 
     def mask(self) -> Tensor:
         """Whether each query sees each key, as (batch, 1, query, key)."""
@@ -47,6 +49,8 @@ class Documents:
         A `bias`, as (1, head, time, time), is added to each document's scores in the place of the causal mask.
         With a `cap`, each score becomes cap · tanh(score / cap).
         """
+        if self.cache is not None and (mixed := self.cache.attend(self, q, k, v, scale, bias, cap)) is not None:
+            return mixed
         options: dict[str, Any] = {"scale": scale, "enable_gqa": q.size(1) != k.size(1)}
         # FlexAttention has no dropout, and on a CPU no backward pass.
         if self.branches is None and (self.blocks is None or bias is not None):
