@@ -28,7 +28,14 @@ from data_tools.output import reuse
 from data_tools.output.destination import Destination
 from data_tools.output.journal import Journal
 from data_tools.output.labelled_rows import pack_labelled
-from data_tools.output.manifest import Manifest, Split, TokenizerInfo, describe_tokenizer
+from data_tools.output.manifest import (
+    FORMAT_VERSION,
+    PREFERENCE_VERSION,
+    Manifest,
+    Split,
+    TokenizerInfo,
+    describe_tokenizer,
+)
 from data_tools.output.notes import report_lengths, report_survey, show_first_dialogue
 from data_tools.output.packing import pack
 from data_tools.output.writing import write_shards
@@ -56,7 +63,7 @@ def _run_stages(
         return write_shards(pack_labelled(documents, survey.labels, tokenizer, seq_len), out, journal, seq_len)
     encoder = Encoder(tokenizer, journal.engine, encoding_rules(journal.settings))
     batches = _tokenize(documents, encoder, encode_all, journal, survey.bytes)  # tokenize
-    shards = pack(batches, journal, seq_len, info, is_text=survey.kind == "text")  # pack
+    shards = pack(batches, journal, seq_len, info, survey.kind)  # pack
     with closing(batches):  # so that a failure stops the tokenizing workers at once
         return write_shards(shards, out, journal, seq_len)  # write
 
@@ -96,6 +103,7 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
             customization,
             encoding_rules(settings),
             pair_format,
+            finds_preferences=not finished or finished.kind == "preference",  # an earlier release read them as pairs
         )
         if earlier:
             reuse.require_same_tokenizer(destination, earlier, preparer.pretrained, customization)
@@ -114,7 +122,7 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
 
         destination.store.check_writable()
         tokenizer = preparer.make_tokenizer(survey)
-        if survey.kind == "dialogue":
+        if survey.kind in ("dialogue", "preference"):
             show_first_dialogue(survey, tokenizer, encoding_rules(settings))
         try:
             return _write(survey, preparer.checks, tokenizer, settings, destination, encode, Path(scratch))
@@ -165,6 +173,7 @@ def _write(
         tokenizer=info,
         splits=splits,
         settings=settings | json.loads(json.dumps(asdict(survey.corpus.options))),  # as they will be read back
+        format_version=PREFERENCE_VERSION if survey.kind == "preference" else FORMAT_VERSION,
         skipped_files=survey.corpus.skipped_files,
         empty_documents=survey.left_out["empty"],
         short_documents=survey.left_out["short"],
@@ -177,6 +186,7 @@ def _write(
         text_pairs=survey.has_text_pairs,
         unwanted_dialogues=survey.left_out["unwanted"],
         spelled_special_tokens=dict(checks.spelled),
+        equal_pairs=survey.left_out["tie"],
     )
     destination.finish(manifest)
     return manifest

@@ -32,7 +32,7 @@ def settings_of(options: ConvertOptions, corpus: Corpus) -> dict[str, Any]:
         fraction = 0.0 if options.val_count or has_val else DEFAULT_VAL_FRACTION
     tokenizer = options.tokenizer or f"like:{options.tokenizer_like}"
     as_given = ["val_count", "max_documents", "max_tokens", "dedup", "min_length"]
-    as_given += ["bos", "keep_special_tokens", "pair_format"]
+    as_given += ["bos", "keep_special_tokens", "pair_format", "no_packing"]
     settings = {"tokenizer": tokenizer, "seq_len": options.seq_len, "val_fraction": fraction}
     settings |= {"too_long": options.too_long or "drop", "special_tokens": list(options.special_tokens or ())}
     return settings | {name: getattr(options, name) for name in as_given}
@@ -43,9 +43,12 @@ def encoding_rules(settings: dict[str, Any]) -> EncodingRules:
 
 
 def check_flags_apply(options: ConvertOptions, survey: Survey, has_pairs: bool) -> None:
-    if survey.kind != "dialogue" and (options.too_long or options.pair_format != "auto"):
-        flag = "--too-long" if options.too_long else "--pair-format"
-        raise InputError(f"{flag} is for pairs and chats, and the input holds none. Leave it out.")
+    given = {"--too-long": options.too_long, "--pair-format": options.pair_format != "auto"}
+    for flag, is_given in (given | {"--no-packing": options.no_packing}).items():
+        if is_given and survey.kind not in ("dialogue", "preference"):
+            raise InputError(f"{flag} is for pairs and chats, and the input holds none. Leave it out.")
+    if survey.kind == "preference" and options.too_long == "split":
+        raise InputError("A preference pair cannot be split over rows. Give --too-long drop or truncate.")
     if options.pair_format == "plain" and not has_pairs:
         raise InputError("--pair-format plain is for pairs of texts, and the input holds only chats. Leave it out.")
     if survey.token_file and options.bos == "always":

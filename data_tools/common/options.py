@@ -49,6 +49,7 @@ class ConvertOptions:
     too_long: str | None = flag(
         None, "for a dialogue that is longer than a row (default: drop)", choices=("drop", "truncate", "split")
     )
+    no_packing: bool = flag(None, "give each dialogue a row of its own", False)
 
     def __post_init__(self) -> None:
         if self.seq_len not in SEQ_LENS:

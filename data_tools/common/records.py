@@ -56,6 +56,21 @@ AnyDialogue = Pair | Chat | Conversation
 
 
 @dataclass(frozen=True)
+class Preference:
+    """Two dialogues with the same prompt."""
+
+    chosen: AnyDialogue
+    rejected: AnyDialogue
+
+    @property
+    def is_tie(self) -> bool:
+        return [text.strip() for text in texts(self.chosen)] == [text.strip() for text in texts(self.rejected)]
+
+
+Answered = AnyDialogue | Preference  # the records that are never cut
+
+
+@dataclass(frozen=True)
 class Labelled:
     text: str
     label: str
@@ -72,7 +87,7 @@ class TokenFile:
     chunks: Callable[[], Iterator[np.ndarray]]
 
 
-Record = str | LongText | AnyDialogue | Labelled | TokenFile
+Record = str | LongText | Answered | Labelled | TokenFile
 
 
 class Document(NamedTuple):
@@ -88,12 +103,20 @@ def texts(record: Record) -> Iterable[str]:
         return record.chunks()
     if isinstance(record, Labelled):
         return [record.text] if record.second_text is None else [record.text, record.second_text]
+    if isinstance(record, Preference):
+        return [*texts(record.chosen), *texts(record.rejected)]
     if isinstance(record, Conversation):
         said = [value for message in record.messages for key, value in message.items() if key != "role"]
         return list(strings_in([said, record.variables]))
     if isinstance(record, Chat):
         return [message.content for message in record.messages]
     return record if isinstance(record, Pair) else []
+
+
+def dialogues_in(record: Record) -> list[AnyDialogue]:
+    if isinstance(record, Preference):
+        return [record.chosen, record.rejected]
+    return [record] if isinstance(record, AnyDialogue) else []
 
 
 def strings_in(value: Any) -> Iterator[str]:

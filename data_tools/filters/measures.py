@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from data_tools.common.records import Chat, Conversation, Labelled, Pair, Record, TokenFile, texts
+from data_tools.common.records import Chat, Conversation, Labelled, Pair, Preference, Record, TokenFile, texts
 
 SEED = 17
 
@@ -21,6 +21,11 @@ class Measured(NamedTuple):
 
 
 def measure(split: str, record: Record) -> Measured:
+    if isinstance(record, Preference):  # all the pairs of one prompt share a split
+        chosen, rejected = (measure(split, side) for side in (record.chosen, record.rejected))
+        prompt = "".join(list(texts(record.chosen))[:-1])
+        both, lot = xxhash.xxh3_128_digest(chosen.digest + rejected.digest), measure(split, prompt).lot
+        return Measured(split, record, 1, both, chosen.bytes + rejected.bytes, lot)
     digest, text_hash = xxhash.xxh3_128(), xxhash.xxh64(seed=SEED)
     size = length = 0
     for units, data in _contents(record):

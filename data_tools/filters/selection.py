@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import xxhash
 
 from data_tools.common.errors import InputError
-from data_tools.common.records import AnyDialogue, Conversation, TokenFile, slice_record, texts
+from data_tools.common.records import Answered, Conversation, Preference, TokenFile, dialogues_in, slice_record, texts
 from data_tools.filters.measures import Measured, measure
 from data_tools.inputs.corpus import Corpus
 
@@ -82,9 +82,11 @@ class FilteredCorpus:
             raise InputError(f"--dedup and --min-length are for text, and {record.name} holds ids. Leave them out.")
         if not document.size:
             return "empty"
-        if isinstance(record, Conversation) and not record.scored:
+        if isinstance(record, Preference) and record.is_tie:
+            return "tie"
+        if any(isinstance(each, Conversation) and not each.scored for each in dialogues_in(record)):
             return "unwanted"
-        if min_length > (sum(map(len, texts(record))) if isinstance(record, AnyDialogue) else document.size):
+        if min_length > (sum(map(len, texts(record))) if isinstance(record, Answered) else document.size):
             return "short"
         if dedup:
             if document.digest in seen:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from data_tools.common.errors import InputError
 from data_tools.common.progress import byte_progress
-from data_tools.common.records import AnyDialogue, Document, Labelled, Record, TokenFile, texts
+from data_tools.common.records import AnyDialogue, Document, Labelled, Preference, Record, TokenFile, texts
 from data_tools.filters.holdout import Holdout
 from data_tools.filters.selection import FilteredCorpus, Selection
 from data_tools.filters.stratified import StratifiedHoldout
@@ -14,6 +14,7 @@ from data_tools.inputs.corpus import LISTED_BAD_RECORDS, Corpus
 # For a split of which nothing is left, by the reason for which documents were left out.
 _FIXES = {
     "short": "Lower --min-length.",
+    "tie": "Their chosen and rejected answers are equal. Give some that differ.",
     "unwanted": "Their answers are marked `label: false` or `weight: 0`. Give some that are to be learned.",
 }
 
@@ -62,6 +63,7 @@ def survey_corpus(
             kinds.add(_kind(document.record))
             if len(kinds) > 1:
                 both = "single texts and pairs of texts" if is_labelled else "plain text and pairs or chats"
+                both = "preference pairs and other records" if "preference" in kinds else both
                 raise InputError(f"The input holds both {both}, whose rows differ. Convert them separately.")
             if observe:
                 observe(document.record)
@@ -93,4 +95,6 @@ def survey_corpus(
 def _kind(record: Record) -> str:
     if isinstance(record, Labelled) and record.second_text is not None:
         return "text pair"
+    if isinstance(record, Preference):
+        return "preference"
     return "dialogue" if isinstance(record, AnyDialogue) else "text"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from data_tools.common.errors import Unusable
-from data_tools.common.records import Conversation, Pair, Record
+from data_tools.common.records import AnyDialogue, Conversation, Pair
 from data_tools.inputs.messages import Turn, is_false, read_messages, read_tools
 from data_tools.inputs.values import FieldUse, Values, as_json, as_text, normalized, text_of, value_of
 
@@ -25,17 +25,18 @@ class DialogueReader:
     use: FieldUse
     chat_pairs: ChatPairs
 
-    def chat(self, name: str, values: Values) -> Record:
+    def chat(self, name: str, values: Values, adds_chosen: bool = True) -> AnyDialogue:
         turns = read_messages(name, value_of(name, values))
-        if not (turns and turns[-1][0]["role"] == "assistant") and (chosen := self.use.optional(values, "chosen")):
+        is_answered = turns and turns[-1][0]["role"] == "assistant"
+        if adds_chosen and not is_answered and (chosen := self.use.optional(values, "chosen")):
             turns = _answered(turns, "chosen", chosen)
         if not any(message["role"] == "assistant" for message, _ in turns):
             raise Unusable(f"'{name}' has no message from the assistant, so nothing to learn")
         return self._conversation(turns, values)
 
-    def pair(self, prompt: str, response: str, values: Values) -> Record:
+    def pair(self, prompt: str, response: str, values: Values) -> AnyDialogue:
         """Either half may be text, or messages as in TRL's datasets."""
-        asked, answer = (_parsed(value_of(name, values)) for name in (prompt, response))
+        asked, answer = (parsed(value_of(name, values)) for name in (prompt, response))
         if isinstance(asked, list | dict):
             return self._conversation(_answered(read_messages(prompt, asked), response, answer), values)
         text, is_question = as_text(prompt, asked), normalized(prompt) in QUESTIONS
@@ -52,7 +53,7 @@ class DialogueReader:
 
     def question(self, name: str, values: Values, is_chat: bool) -> str | list[Turn]:
         """A prompt that has no answer yet, as text or as messages."""
-        asked = _parsed(value_of(name, values))
+        asked = parsed(value_of(name, values))
         if is_chat or isinstance(asked, list | dict):
             turns = read_messages(name, asked)
         elif self.chat_pairs == "all":
@@ -61,7 +62,7 @@ class DialogueReader:
             return as_text(name, asked)
         return [message for message, _ in self._with_system(turns, values)] if turns else []
 
-    def _conversation(self, turns: Turns, values: Values) -> Record:
+    def _conversation(self, turns: Turns, values: Values) -> AnyDialogue:
         turns = self._with_system(turns, values)
         wanted = () if self._is_bad(values) else tuple(n for n, (_, is_wanted) in enumerate(turns) if is_wanted)
         return Conversation(tuple(message for message, _ in turns), wanted, self.variables(values)).simplified()
@@ -117,7 +118,7 @@ def _words(message: Turn) -> list[str]:
     return [message["role"], *str(message["content"]).split()]
 
 
-def _parsed(half: Any) -> Any:
+def parsed(half: Any) -> Any:
     """A half of a pair, with its messages as a list even if a CSV cell holds them as JSON."""
     if isinstance(half, str) and half.startswith(('[{"role"', '[{"content"', '[{"from"')):
         try:
@@ -129,7 +130,7 @@ def _parsed(half: Any) -> Any:
 
 def _answered(prompt: Turns, name: str, answer: Any) -> Turns:
     """The prompt's messages, of which none is learned, and then the answer's. An answer may repeat its prompt."""
-    if isinstance(answer := _parsed(answer), list | dict):
+    if isinstance(answer := parsed(answer), list | dict):
         turns = read_messages(name, answer)
     else:
         turns = [(_said("assistant", as_text(name, answer)), True)]

@@ -9,6 +9,7 @@ from data_tools.common.records import Labelled, Record
 from data_tools.inputs.dialogue_rows import COMPANIONS, ChatPairs, DialogueReader
 from data_tools.inputs.labels import TEXT_PAIRS, label_of
 from data_tools.inputs.options import ReadOptions
+from data_tools.inputs.preference_rows import ANSWERS, PROMPTS, PreferenceReader
 from data_tools.inputs.rows import BadRecord, Row
 from data_tools.inputs.values import FieldUse, Values, normalized, text_of
 
@@ -36,6 +37,7 @@ class RowReading:
     chat_pairs: ChatPairs = "none"
     check: Callable[[Record, str], None] | None = None  # gets a record and its place, and may raise `Unusable`
     use: FieldUse = field(default_factory=FieldUse)
+    finds_preferences: bool = False  # whether a row with a chosen and a rejected answer is read as that
 
 
 def records_of(
@@ -75,7 +77,12 @@ def records_of(
 
 def useful_columns(names: Iterable[str], options: ReadOptions, of_pairs: bool = False) -> list[str]:
     """The columns that a record could be made from."""
-    pairs = [*_PAIRS, *_RARER_PAIRS, *(TEXT_PAIRS if options.label_field or of_pairs else ())]
+    pairs = [
+        *_PAIRS,
+        *_RARER_PAIRS,
+        *(() if options.label_field else ANSWERS),
+        *(TEXT_PAIRS if options.label_field or of_pairs else ()),
+    ]
     known = _named(options) or [*_TEXTS, *_CHATS, "context", *(name for pair in pairs for name in pair)]
     wanted = set(map(normalized, known))
     useful = [name for name in names if normalized(name) in wanted]
@@ -118,7 +125,7 @@ def text_columns(values: Values, options: ReadOptions, where: str, of_pairs: boo
 
 def _named(options: ReadOptions) -> list[str]:
     names = [options.text_field, options.text_pair_field, options.prompt_field, options.response_field]
-    return [name for name in (*names, options.messages_field) if name]
+    return [name for name in (*names, options.rejected_field, options.messages_field) if name]
 
 
 def _column(values: Values, options: ReadOptions, where: str, wanted: str) -> str | None:
@@ -136,7 +143,10 @@ def _choose_columns(values: Values, options: ReadOptions, reading: RowReading, w
             return None
         reading.use.read(label)
         values = {name: value for name, value in values.items() if name != label}
-    ways = _ways_to_read(values, options, DialogueReader(reading.use, reading.chat_pairs), where)
+    dialogues = DialogueReader(reading.use, reading.chat_pairs)
+    ways = _ways_to_read(values, options, dialogues, where)
+    if reading.finds_preferences and not (options.label_field or _named(options)):
+        ways = _as_preference(values, options, PreferenceReader(dialogues), where) or ways
     if len(ways) > 1:
         raise InputError(f"{where}: there is more than one way to read the row. Choose {' or '.join(ways)}.")
     for way in ways.values():
@@ -145,12 +155,25 @@ def _choose_columns(values: Values, options: ReadOptions, reading: RowReading, w
     return None
 
 
+def _as_preference(values: Values, options: ReadOptions, reader: PreferenceReader, where: str) -> dict[str, partial]:
+    column = partial(_column, values, options, where)
+    for names in ANSWERS:
+        answers = list(filter(None, map(column, names)))
+        if len(answers) == 2 and not any(isinstance(values[name], int | float) for name in answers):
+            prompt = next(filter(None, map(column, PROMPTS)), None)
+            is_whole = prompt is None or (normalized(prompt) in _CHATS and values[prompt] == values[answers[0]])
+            return {"": partial(reader.whole, *answers) if is_whole else partial(reader.with_prompt, prompt, *answers)}
+    return {}
+
+
 def _ways_to_read(values: Values, options: ReadOptions, dialogues: DialogueReader, where: str) -> dict[str, partial]:
     """By the flags that would choose each. Its arguments are the columns that it reads."""
     column = partial(_column, values, options, where)
     if named := _named(options):
         columns = [column(name) for name in named]
         read: Callable[..., Record] = dialogues.chat if options.messages_field else dialogues.pair
+        if options.rejected_field:
+            read = PreferenceReader(dialogues).with_prompt
         if options.text_field:
             read = _two_texts if options.text_pair_field else text_of
         return {} if None in columns else {"": partial(read, *columns)}

@@ -43,6 +43,7 @@ class ReadOptions:
     skip_bad: bool = flag(None, "leave out bad records, and list them, instead of stopping", False)
     label_field: str | None = flag("K", "the column that holds each text's class, for a classifier", scope=_ROWS)
     text_pair_field: str | None = flag("K", "with --text-field: the column of a second text to classify", scope=_ROWS)
+    rejected_field: str | None = flag("K", "with --response-field: the column of a worse response", scope=_ROWS)
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -53,6 +54,8 @@ class ReadOptions:
                 raise InputError(f"{flag_name(field.name)} {value} is unknown. {did_you_mean(value, choices)}")
         if bool(self.prompt_field) != bool(self.response_field):
             raise InputError("--prompt-field and --response-field name the two halves of a pair. Give both.")
+        if self.rejected_field and self.response_field in (None, self.rejected_field):
+            raise InputError("--rejected-field names the worse of two responses. Name the other with --response-field.")
         if sum(map(bool, [self.text_field, self.prompt_field, self.messages_field])) > 1:
             raise InputError("--text-field, --prompt-field and --messages-field each say what a row is. Give one.")
         if self.label_field and (self.prompt_field or self.messages_field or self.label_field == self.text_field):

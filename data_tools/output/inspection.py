@@ -26,7 +26,7 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def describe(location: str, manifest: Manifest) -> str:
-    tokenizer, content = manifest.tokenizer, manifest.kind
+    tokenizer, content = manifest.tokenizer, manifest.kind.replace("preference", "preference pairs")
     if manifest.labels:
         content = "labelled pairs of texts" if manifest.text_pairs else "labelled texts"
     mark = tokenizer.full_fingerprint or tokenizer.fingerprint
@@ -55,6 +55,7 @@ def describe(location: str, manifest: Manifest) -> str:
         "short documents": manifest.short_documents,
         "duplicates": manifest.duplicate_documents,
         "dialogues with no answer to learn": manifest.unwanted_dialogues,
+        "pairs with equal answers": manifest.equal_pairs,
         "dialogues longer than a row": sum(split.dropped for split in manifest.splits.values()),
     }
     if any(left_out.values()):
@@ -102,13 +103,16 @@ def json_line(value: object) -> str:
 
 
 def read_documents(location: str, split: str) -> Iterator[dict[str, str]]:
-    """Decode each document of a split to its `text`, and its `label` if it has one."""
+    """Decode each document of a split to its `text`, and any `label` or `rejected` text."""
     store, manifest = _open(location, split)
     decoder = _decoder(store)
     if manifest.kind == "labelled":
         for row in chain.from_iterable(read_rows(store, split, manifest)):
             text = decoder.decode(row["tokens"][: row["length"]].tolist(), skip_special_tokens=not manifest.text_pairs)
             yield {"text": text, "label": manifest.labels[row["label"]]}
+        return
+    if manifest.kind == "preference":
+        yield from ({"text": row["text"], "rejected": row["rejected"]} for row in read_masks(location, split))
         return
     bos_id, eos_id = manifest.tokenizer.bos_id if manifest.kind == "text" else None, manifest.tokenizer.eos_id
     for ids, _ in _documents(read_tokens(store, split, manifest), eos_id):
@@ -119,13 +123,24 @@ def read_documents(location: str, split: str) -> Iterator[dict[str, str]]:
 def read_masks(location: str, split: str) -> Iterator[dict[str, Any]]:
     """Each dialogue's `text` with every token, and its `targets`: the stretches of it that are scored."""
     store, manifest = _open(location, split)
-    if manifest.kind != "dialogue":
+    if manifest.kind not in ("dialogue", "preference"):
         raise InputError(f"--mask is for pairs and chats, and {location} holds others. Leave it out.")
     decoder = _decoder(store)
-    for ids, flags in _documents(read_tokens(store, split, manifest), manifest.tokenizer.eos_id):
-        parts = stretches(decoder, ids, flags)
-        text = decoder.decode(ids, skip_special_tokens=False)
-        yield {"text": text, "targets": [part for part, is_scored in parts if is_scored]}
+    if manifest.kind == "dialogue":
+        for ids, flags in _documents(read_tokens(store, split, manifest), manifest.tokenizer.eos_id):
+            yield dict(zip(("text", "targets"), _masked(decoder, ids, flags), strict=True))
+        return
+    for row in chain.from_iterable(read_rows(store, split, manifest)):
+        chosen, rejected = (
+            _masked(decoder, *(row[side + name][: row[f"{side}length"]].tolist() for name in ("tokens", "flags")))
+            for side in ("", "rejected_")
+        )
+        yield dict(zip(("text", "targets", "rejected", "rejected_targets"), (*chosen, *rejected), strict=True))
+
+
+def _masked(decoder: Tokenizer, ids: list[int], flags: list[int]) -> tuple[str, list[str]]:
+    targets = [part for part, is_scored in stretches(decoder, ids, flags) if is_scored]
+    return decoder.decode(ids, skip_special_tokens=False), targets
 
 
 def stretches(decoder: Tokenizer, ids: list[int], flags: list[int]) -> list[tuple[str, bool]]:

@@ -9,6 +9,7 @@ from data_tools.common.storage import Store
 from data_tools.tokenizing.tokenizer import FastTokenizer, fingerprint, full_fingerprint, vocab_size
 
 FORMAT_VERSION = 2
+PREFERENCE_VERSION = 3  # only shards of preferences have it, which an earlier reader would take for their chosen half
 FILENAME = "manifest.json"
 UNFINISHED = "unfinished.json"  # the journal of a conversion that is under way, or was stopped
 
@@ -48,6 +49,8 @@ class Manifest:
     Rows of the kind "dialogue" also have `flags`, with the bits of `data_tools.tokenizing.dialogues` for each id, and
     so has text in which an EOS need not end a document. Those of the kind "labelled" hold one text, and its `label`:
     an index into `labels`. If they hold `text_pairs`, `first_length` counts the tokens of the first segment.
+    A row of the kind "preference" is one chosen dialogue, with the other in `rejected_tokens`, `rejected_length`
+    and `rejected_flags`.
     """
 
     seq_len: int
@@ -68,19 +71,23 @@ class Manifest:
     text_pairs: bool = False
     unwanted_dialogues: int = 0  # with no answer to learn
     spelled_special_tokens: dict[str, int] = field(default_factory=dict)  # how often the texts hold each
+    equal_pairs: int = 0  # preferences whose two answers are the same
 
     def write(self, shards: Store) -> None:
-        (shards / FILENAME).write(json.dumps(asdict(self), indent=2).encode() + b"\n")
+        fields = asdict(self)
+        if self.format_version < PREFERENCE_VERSION:
+            del fields["equal_pairs"]
+        (shards / FILENAME).write(json.dumps(fields, indent=2).encode() + b"\n")
 
     @classmethod
     def read(cls, shards: Store) -> "Manifest":
         file = shards / FILENAME
         try:
             fields = json.loads(file.read())
-            if fields["format_version"] > FORMAT_VERSION:
+            if fields["format_version"] > PREFERENCE_VERSION:
                 raise InputError(
                     f"{file} has format version {fields['format_version']}, and this composer-lm reads up to "
-                    f"{FORMAT_VERSION}. Upgrade composer-lm."
+                    f"{PREFERENCE_VERSION}. Upgrade composer-lm."
                 )
             fields["tokenizer"] = TokenizerInfo(**fields["tokenizer"])
             fields["splits"] = {name: Split(**split) for name, split in fields["splits"].items()}

@@ -4,13 +4,13 @@ import logging
 from collections import Counter
 
 from data_tools.common.errors import InputError
-from data_tools.common.records import AnyDialogue
+from data_tools.common.records import Answered
 from data_tools.filters.survey import Survey
 from data_tools.output.inspection import stretches
 from data_tools.output.journal import Journal
 from data_tools.output.manifest import Split
 from data_tools.tokenizing.checks import TextChecks
-from data_tools.tokenizing.dialogues import DialogueEncoder, fit_to_row
+from data_tools.tokenizing.dialogues import DialogueEncoder, fit_to_rows
 from data_tools.tokenizing.encoding import EncodingRules
 from data_tools.tokenizing.special_tokens import added_before_text, bos_id
 from data_tools.tokenizing.tokenizer import FastTokenizer
@@ -19,12 +19,13 @@ log = logging.getLogger(__name__)
 
 _SHOWN_CHARACTERS = 400  # of each stretch of the first dialogue
 _SHOWN_STRETCHES = 12
+_FIRST_PREFERENCE = "preference pair, with its chosen and then its rejected answer"
 
 
 def report_survey(survey: Survey, checks: TextChecks) -> None:
     if unread := survey.corpus.reading.use.unread:
         more = f" and {len(unread) - 20:,} more" if len(unread) > 20 else ""
-        say = log.warning if survey.kind == "dialogue" else log.info
+        say = log.warning if survey.kind in ("dialogue", "preference") else log.info
         say(f"Fields that were not read: {', '.join(repr(name[:40]) for name in unread[:20])}{more}")
     for warning in survey.corpus.reading.use.warnings:
         log.warning(warning)
@@ -32,6 +33,8 @@ def report_survey(survey: Survey, checks: TextChecks) -> None:
         log.warning(f"Empty documents left out: {empty:,}")
     if unwanted := survey.left_out["unwanted"]:
         log.warning(f"Dialogues left out, as their answers are marked `label: false` or `weight: 0`: {unwanted:,}")
+    if ties := survey.left_out["tie"]:
+        log.warning(f"Pairs left out, as their chosen and rejected answers are equal: {ties:,}")
     if count := survey.left_out["bad"]:
         listed = survey.bad_records
         rest = [f"and {count - len(listed):,} more"] if count > len(listed) else []
@@ -91,13 +94,15 @@ def show_first_dialogue(survey: Survey, tokenizer: FastTokenizer, rules: Encodin
     """Show the first one that will be trained on. If there is none, refuse before anything is written."""
     encoder, lengths = DialogueEncoder(tokenizer, rules.keeps_special), set()
     for split, record in survey.documents():
-        if split == "train" and isinstance(record, AnyDialogue):
-            whole = encoder.encode(record)
-            if dialogue := fit_to_row(whole, rules.seq_len, rules.too_long):
-                parts = stretches(tokenizer.backend_tokenizer, dialogue.ids.tolist(), dialogue.flags.tolist())
-                log.info(f"The first dialogue, with what is learned in [[ ]]:\n  {_marked(parts)}")
+        if split == "train" and isinstance(record, Answered):
+            whole = encoder.encode_all(record)
+            if dialogues := fit_to_rows(whole, rules.seq_len, rules.too_long):
+                decoder = tokenizer.backend_tokenizer
+                shown = [_marked(stretches(decoder, each.ids.tolist(), each.flags.tolist())) for each in dialogues]
+                title = "dialogue, with what is learned" if len(shown) == 1 else _FIRST_PREFERENCE
+                log.info("\n  ".join([f"The first {title} in [[ ]]:", *shown]))
                 return
-            lengths.add(len(whole.ids))
+            lengths.add(max(len(dialogue.ids) for dialogue in whole))
     raise InputError(
         f"No training dialogue fits in a row of {rules.seq_len:,} tokens: they have from {min(lengths):,} to "
         f"{max(lengths):,}. Raise --seq-len, or choose another --too-long."

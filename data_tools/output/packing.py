@@ -11,6 +11,7 @@ from data_tools.common.mds import Rows
 from data_tools.output import shards
 from data_tools.output.journal import Journal, Tally
 from data_tools.output.manifest import TokenizerInfo
+from data_tools.tokenizing.dialogues import STARTS_DOCUMENT
 from data_tools.tokenizing.encoding import Encoded
 from data_tools.tokenizing.tokenizer import token_dtype
 
@@ -25,37 +26,56 @@ class PackedShard(NamedTuple):
 
 
 def pack(
-    batches: Iterable[Encoded], journal: Journal, seq_len: int, info: TokenizerInfo, is_text: bool = False
+    batches: Iterable[Encoded], journal: Journal, seq_len: int, info: TokenizerInfo, kind: str = "dialogue"
 ) -> Iterator[PackedShard]:
     """Fill shards that continue the journal's. The batches start with the first that its shards do not hold in full."""
-    dtype = token_dtype(info.vocab_size)
-    tallies, written = dict(journal.tallies), {split: journal.rows(split) * seq_len for split in journal.shards}
+    dtype, halves = token_dtype(info.vocab_size), 2 if kind == "preference" else 1  # of a row, each of `seq_len`
+    is_alone = kind == "preference" or journal.settings.get("no_packing", False)
+    tallies = dict(journal.tallies)
+    written = {split: journal.rows(split) * halves * seq_len for split in journal.shards}
     packers: dict[str, Packer] = {}
+    finished = _side_by_side if kind == "preference" else dict
     for split, ids, flags, ends, size, dropped, truncated in batches:
         if split not in packers:
             row_bytes = seq_len * (np.dtype(dtype).itemsize + (flags is not None)) + 8  # with its length and offset
-            capacity = max(1, (shards.SHARD_BYTES - _HEADER_BYTES) // row_bytes)
+            capacity = halves * max(1, (shards.SHARD_BYTES - _HEADER_BYTES) // (halves * row_bytes))
             packers[split] = Packer(seq_len, capacity, dtype, info.eos_id, with_flags=flags is not None)
         before, tokens = tallies.get(split, Tally()), len(ids)
-        if flags is not None and tokens and not is_text:
-            ids, flags = align_dialogues(ids, flags, ends, before.position, seq_len, info.eos_id)
-        after = before.plus(ends, tokens, len(ids) - tokens, size, seq_len)
+        if flags is not None and tokens and kind != "text":
+            each_end = np.append(np.flatnonzero(flags & STARTS_DOCUMENT)[1:], tokens)
+            ids, flags = align_dialogues(ids, flags, each_end, before.position, seq_len, info.eos_id, is_alone)
+        after = before.plus(ends, tokens, len(ids) - tokens, size, halves * seq_len)
         tallies[split] = replace(after, dropped=before.dropped + dropped, truncated=before.truncated + truncated)
         skip = max(0, written.get(split, 0) - before.position)  # what an earlier run wrote of this batch
         for rows in packers[split].add(ids[skip:], None if flags is None else flags[skip:]):
-            yield PackedShard(split, rows, before)
+            yield PackedShard(split, finished(rows), before)
     for split, packer in packers.items():
-        yield PackedShard(split, next(packer.finish(), {}), tallies[split])
+        yield PackedShard(split, finished(next(packer.finish(), {})), tallies[split])
+
+
+def _side_by_side(rows: Rows) -> Rows:
+    """Each chosen dialogue, and the rejected one after it, as one row."""
+    chosen = {name: column[::2] for name, column in rows.items()}
+    return chosen | {f"rejected_{name}": column[1::2] for name, column in rows.items()}
 
 
 def align_dialogues(
-    ids: np.ndarray, flags: np.ndarray, ends: np.ndarray, position: int, seq_len: int, pad_id: int
+    ids: np.ndarray,
+    flags: np.ndarray,
+    ends: np.ndarray,
+    position: int,
+    seq_len: int,
+    pad_id: int,
+    is_alone: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Pad before each dialogue that does not fit in the rest of its row. `position` ids come before this batch."""
+    """Pad before each dialogue that does not fit in the rest of its row, or that `is_alone` in one.
+
+    `position` ids come before this batch.
+    """
     gaps = []
     for start, end in pairwise([0, *ends]):
         room = -position % seq_len
-        gaps.append(room if end - start > room else 0)
+        gaps.append(room if is_alone or end - start > room else 0)
         position += gaps[-1] + end - start
     places = np.repeat([0, *ends[:-1]], gaps)
     return np.insert(ids, places, pad_id), np.insert(flags, places, PADDING)

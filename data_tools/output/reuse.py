@@ -13,13 +13,14 @@ from data_tools.tokenizing.tokenizer import FastTokenizer, fingerprint, rules_fi
 
 log = logging.getLogger(__name__)
 
-# The settings that format 1 lacks. For each, the values that ask for its output: the default, or what it did.
+# The settings that earlier shards lack. For each, the values that ask for its output: the default, or what it did.
 _ADDED: dict[str, tuple[Any, ...]] = {
     "bos": ("auto", "never"),
     "keep_special_tokens": (False,),
     "pair_format": ("auto", "plain"),
     "too_long": ("drop", "split"),
     "special_tokens": ([],),
+    "no_packing": (False,),
 }
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_tools.common.errors import InputError
-from data_tools.common.records import AnyDialogue, Document, Record, TokenFile, texts
+from data_tools.common.records import Answered, Document, Record, TokenFile, texts
 from data_tools.tokenizing.engines import Engine
 
 # Hugging Face needs over 100 bytes of memory for each one of text, so a long document is fed to it in pieces.
@@ -20,12 +20,12 @@ _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 
 
 class Piece(NamedTuple):
-    content: str | np.ndarray | AnyDialogue
+    content: str | np.ndarray | Answered
     ends_document: bool
 
     @property
     def length(self) -> int:
-        return sum(map(len, texts(self.content))) if isinstance(self.content, AnyDialogue) else len(self.content)
+        return sum(map(len, texts(self.content))) if isinstance(self.content, Answered) else len(self.content)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Batcher:
             yield Batch(split, numbers[split], pieces, continues[split])
 
     def _pieces(self, record: Record) -> Iterable[Piece]:
-        if isinstance(record, AnyDialogue):
+        if isinstance(record, Answered):
             return [Piece(record, ends_document=True)]
         if isinstance(record, TokenFile):
             return self._pieces_of_ids(record)

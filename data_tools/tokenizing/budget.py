@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from data_tools.common.errors import InputError
-from data_tools.common.records import AnyDialogue, Document
+from data_tools.common.records import Answered, Document
 from data_tools.tokenizing.batches import Piece
 from data_tools.tokenizing.encoding import Encoder
 
@@ -32,7 +32,7 @@ def size_within(max_tokens: int, documents: Iterable[Document], encoder: Encoder
 
 
 def _size(pieces: list[Piece]) -> int:
-    return sum(1 if isinstance(piece.content, AnyDialogue) else piece.length for piece in pieces)
+    return sum(1 if isinstance(piece.content, Answered) else piece.length for piece in pieces)
 
 
 def _first(size: int, pieces: list[Piece]) -> list[Piece]:
@@ -40,7 +40,7 @@ def _first(size: int, pieces: list[Piece]) -> list[Piece]:
     for piece in pieces:
         if size > 0:
             content = piece.content
-            kept.append(piece if isinstance(content, AnyDialogue) else piece._replace(content=content[:size]))
+            kept.append(piece if isinstance(content, Answered) else piece._replace(content=content[:size]))
         size -= _size([piece])
     return kept
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from data_tools.common.errors import InputError, Unusable
-from data_tools.common.records import Chat, Conversation, Labelled, Pair, Record, TokenFile, texts
+from data_tools.common.records import Chat, Conversation, Labelled, Pair, Record, TokenFile, dialogues_in, texts
 from data_tools.inputs.dialogue_rows import ChatPairs
 from data_tools.tokenizing.responses import RenderedChat, render_chat
 from data_tools.tokenizing.special_tokens import SpecialTokens, bos_id
@@ -26,7 +26,7 @@ class TextChecks:
         self._specials = SpecialTokens(tokenizer)
         self._refused: dict[str, Unusable] = {}
         self._is_surveyed = False
-        self._latest: tuple[Record, RenderedChat, str] | None = None
+        self._latest: tuple[Record, list[RenderedChat], str] | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -59,11 +59,12 @@ class TextChecks:
         """Raise `Unusable` for a chat that the template cannot show, while its file and line are known."""
         if place in self._refused:
             raise Unusable(*self._refused[place].args)
-        if self._is_surveyed or not isinstance(record, Chat | Conversation):
+        if self._is_surveyed:
             return
-        if (chat := Conversation.of(record)).scored:
+        chats = [Conversation.of(each) for each in dialogues_in(record) if not isinstance(each, Pair)]
+        if chats and all(chat.scored for chat in chats):
             try:
-                self._latest = record, render_chat(self._template, chat, self.keeps_special), place
+                self._latest = record, [render_chat(self._template, chat, self.keeps_special) for chat in chats], place
             except Unusable as error:
                 self._refused[place] = Unusable(*error.args)  # without its traceback, which holds the chat
                 raise
@@ -75,17 +76,19 @@ class TextChecks:
     def _observe(self, record: Record) -> None:
         if isinstance(record, Labelled):  # tokenized as `tokenizer(text)` does, which keeps special tokens
             return
+        first = record if isinstance(record, str) else next(iter(dialogues_in(record)), record)
         for text in texts(record):
             if found := self._specials.spelled_in(text):
-                is_markup = self._template.parses if isinstance(record, Chat | Conversation) else lambda _: False
+                is_markup = self._template.parses if isinstance(first, Chat | Conversation) else lambda _: False
                 self.spelled.update(token for token in found if not is_markup(token))
-        if isinstance(record, TokenFile):
+        if isinstance(first, TokenFile):
             self.has_token_files = True
-        elif isinstance(record, Pair):
+        elif isinstance(first, Pair):
             self.has_pairs = True
-            self.joined_pairs += all(edge.strip() for edge in (record.prompt[-1:], record.response[:1]))
+            self.joined_pairs += all(edge.strip() for edge in (first.prompt[-1:], first.response[:1]))
         elif self._latest and self._latest[0] is record:
-            self._observe_chat(*self._latest[1:])
+            for chat in self._latest[1]:
+                self._observe_chat(chat, self._latest[2])
 
     def _observe_chat(self, chat: RenderedChat, place: str) -> None:
         bos = self.tokenizer.bos_token

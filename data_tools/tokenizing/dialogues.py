@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from data_tools.common.records import AnyDialogue, Conversation, Pair
+from data_tools.common.records import Answered, AnyDialogue, Conversation, Pair, dialogues_in
 from data_tools.tokenizing.responses import render_chat
 from data_tools.tokenizing.special_tokens import SpecialTokens, bos_id
 from data_tools.tokenizing.templates import ChatTemplate
@@ -37,6 +37,9 @@ class DialogueEncoder:
         self._backend.post_processor = None  # it would trim the spaces off the offsets
         self._specials = SpecialTokens(tokenizer)
         self._bos, self._eos = bos_id(tokenizer), tokenizer.eos_token_id
+
+    def encode_all(self, record: Answered) -> list[Dialogue]:
+        return list(map(self.encode, dialogues_in(record)))
 
     def encode(self, record: AnyDialogue) -> Dialogue:
         if isinstance(record, Pair):
@@ -117,3 +120,9 @@ def fit_to_row(dialogue: Dialogue, seq_len: int, too_long: str) -> Dialogue | No
     if too_long == "drop" or not (flags[:seq_len] & SCORED).any():
         return None
     return Dialogue(ids[:seq_len], flags[:seq_len], size * seq_len // len(ids))
+
+
+def fit_to_rows(dialogues: list[Dialogue], seq_len: int, too_long: str) -> list[Dialogue]:
+    """All of a record's dialogues, or none. A preference is also dropped if truncating has made its two alike."""
+    fitted = list(filter(None, (fit_to_row(dialogue, seq_len, too_long) for dialogue in dialogues)))
+    return fitted if len({dialogue.ids.tobytes() for dialogue in fitted}) == len(dialogues) else []

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from data_tools.common.records import AnyDialogue, Document
+from data_tools.common.records import Answered, Document
 from data_tools.tokenizing import engines
 from data_tools.tokenizing.batches import Batch, Batcher
-from data_tools.tokenizing.dialogues import SCORED, STARTS_DOCUMENT, DialogueEncoder, fit_to_row
+from data_tools.tokenizing.dialogues import SCORED, STARTS_DOCUMENT, DialogueEncoder, fit_to_rows
 from data_tools.tokenizing.special_tokens import bos_id
 from data_tools.tokenizing.tokenizer import FastTokenizer, token_byte_lengths, token_dtype, vocab_size
 
@@ -70,23 +70,23 @@ class Encoder:
 
     def encode(self, batch: Batch) -> Encoded:
         """Tokenize a batch. Raises `Disagreement` if the fast engine differs from Hugging Face on a sample of it."""
-        records = [piece.content for piece in batch.pieces if isinstance(piece.content, AnyDialogue)]
+        records = [piece.content for piece in batch.pieces if isinstance(piece.content, Answered)]
         return self._encode_dialogues(batch.split, records) if records else self._encode_text(batch)
 
-    def _encode_dialogues(self, split: str, records: list[AnyDialogue]) -> Encoded:
-        whole = list(map(self._dialogues.encode, records))
-        fitted = [fit_to_row(dialogue, self.rules.seq_len, self.rules.too_long) for dialogue in whole]
-        kept = list(filter(None, fitted))
+    def _encode_dialogues(self, split: str, records: list[Answered]) -> Encoded:
+        """The two dialogues of a preference follow each other, as one document."""
+        whole = list(map(self._dialogues.encode_all, records))
+        fitted = [fit_to_rows(dialogues, self.rules.seq_len, self.rules.too_long) for dialogues in whole]
+        kept = [dialogue for dialogues in fitted for dialogue in dialogues]
+        sizes = [[sum(len(dialogue.ids) for dialogue in each) for each in records] for records in (whole, fitted)]
         return Encoded(
             split,
             ids=np.concatenate([self._eos[:0], *(dialogue.ids for dialogue in kept)]).astype(self._dtype),
             flags=np.concatenate([np.empty(0, np.uint8), *(dialogue.flags for dialogue in kept)]),
-            ends=np.cumsum([len(dialogue.ids) for dialogue in kept], dtype=int),
+            ends=np.cumsum(list(filter(None, sizes[1])), dtype=int),
             bytes=sum(dialogue.bytes for dialogue in kept),
-            dropped=len(whole) - len(kept),
-            truncated=sum(
-                after is not None and after is not before for before, after in zip(whole, fitted, strict=True)
-            ),
+            dropped=sizes[1].count(0),
+            truncated=sum(0 < after < before for before, after in zip(*sizes, strict=True)),
         )
 
     def _encode_text(self, batch: Batch) -> Encoded:

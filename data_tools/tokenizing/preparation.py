@@ -37,6 +37,7 @@ class Preparer:
         customization: Customization | None = None,
         rules: EncodingRules | None = None,
         pair_format: str = "auto",
+        finds_preferences: bool = True,
     ) -> None:
         self._corpus, self._selection, self._max_tokens = corpus, selection, max_tokens
         self._val_fraction, self._val_count, self._workers = val_fraction, val_count, workers
@@ -49,7 +50,7 @@ class Preparer:
         # One that is yet to be trained will have the special tokens and the template of its stand-in.
         known = self.pretrained or self._like or self._bytes
         self.checks = TextChecks(known, self._rules.keeps_special, pair_format)
-        corpus.reading = RowReading(self.checks.chat_pairs, self.checks.check)
+        corpus.reading = RowReading(self.checks.chat_pairs, self.checks.check, finds_preferences=finds_preferences)
 
     @cached_property
     def _bytes(self) -> FastTokenizer:

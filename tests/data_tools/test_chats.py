@@ -93,7 +93,7 @@ SHAPES = {
         HELLO,
         ["Hello"],
     ),
-    "preference that repeats its prompt": ({"prompt": "Hi", "chosen": HELLO, "rejected": HELLO[:1]}, HELLO, ["Hello"]),
+    "preference that repeats its prompt": ({"prompt": "Hi", "chosen": HELLO}, HELLO, ["Hello"]),
     "weights": (
         {"messages": [user("Hi"), assistant("No", weight=0), user("Hi"), assistant("Hello", weight=1)]},
         [user("Hi"), assistant("No"), *HELLO],
