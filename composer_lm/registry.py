@@ -53,6 +53,15 @@ tasks |= {
     "causal_lm": "composer_lm.tasks.causal_lm:CausalLM",
     "classification": "composer_lm.tasks.classification:Classifier",
     "distillation": "composer_lm.tasks.distillation:DistillingLM",
+    "dpo": "composer_lm.tasks.dpo:DPO",
+    "grpo": "composer_lm.tasks.grpo:GRPO",
+}
+
+# For `grpo`: (prompt, completion, answer) -> a number.
+rewards = Registry("reward", {})
+rewards |= {
+    "exact_match": "composer_lm.tasks.rewards:exact_match",
+    "number_match": "composer_lm.tasks.rewards:number_match",
 }
 
 evaluators = Registry("evaluator", {})

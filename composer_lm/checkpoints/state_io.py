@@ -1,5 +1,6 @@
 """Reading Composer's state, full or sharded. Either loads under any ranks, and loading runs no code from the file."""
 
+import copy
 import datetime
 import math
 import pickle
@@ -93,6 +94,14 @@ def read_weights(folder: Path, model: torch.nn.Module | None = None) -> dict[str
     optimizer: dict[str, Any] = next(iter(saved.get("optimizers", {}).values()), {})
     averages = {name: slots[AVERAGE] for name, slots in optimizer.get("state", {}).items() if AVERAGE in slots}
     return saved["model"] | averages
+
+
+def read_task_state(folder: Path) -> dict[str, Any] | None:
+    """What the run's task keeps in its checkpoints, if anything."""
+    file = _state_files(folder)[0]
+    with _refusing_code(folder):
+        saved = _read(file, {}, True) if file.name == FULL else _read_sharded(file.parent, {}, False, part="callbacks")
+    return copy.deepcopy(saved.get("callbacks", {}).get("TaskState"))
 
 
 def weight_readers(folder: Path) -> dict[str, Callable[[], Tensor]]:
@@ -233,14 +242,16 @@ def _shard(value: Any, path: tuple[Any, ...], layout: Mapping[str, DTensor]) -> 
     return value.clone()  # the optimizer keeps what it is given, and this is a view of a file that will be removed
 
 
-def _read_sharded(folder: Path, layout: Mapping[str, DTensor], weights_alone: bool) -> dict[str, Any]:
+def _read_sharded(
+    folder: Path, layout: Mapping[str, DTensor], weights_alone: bool, part: str | None = None
+) -> dict[str, Any]:
     """Read what the files hold. Composer reads only the keys that a fresh state has, and fails on any that is new."""
     reader = compat.SafeReader(folder)
     metadata = reader.read_metadata()
     flat: dict[str, Any] = {}
     for key, entry in metadata.state_dict_metadata.items():
         path = metadata.planner_data[key]
-        if weights_alone and path[1:2] != ("model",) and path[-1] != AVERAGE:
+        if (weights_alone and path[1:2] != ("model",) and path[-1] != AVERAGE) or (part and path[1:2] != (part,)):
             continue
         flat[key] = None
         if isinstance(entry, TensorStorageMetadata):

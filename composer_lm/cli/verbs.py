@@ -61,8 +61,9 @@ def run_batch(args: Arguments) -> None:
     from data_tools.output.inspection import json_line
 
     for row in batch_rows(args.recipe, args.overrides, step=args.step, count=args.count, rewinds=args.rewinds):
-        source = "  ".join(f"{key} {value}" for key, value in row.items() if key != "text" and value is not None)
-        print(json_line(row) if args.json else f"{source}  {json_line(row['text'])}")
+        texts = {key: json_line(row[key]) for key in ("text", "rejected") if key in row}
+        source = [f"{key} {value}" for key, value in row.items() if key not in texts and value is not None]
+        print(json_line(row) if args.json else "  ".join([*source, *texts.values()]))
 
 
 def run_sweep(args: Arguments) -> None:

@@ -102,6 +102,9 @@ def count_rows(batch: Batch) -> int:
 
 def count_tokens(batch: Batch) -> dict[str, float]:
     """Composer weights each microbatch by `loss_generating`, and divides by their sum, which must not be zero."""
+    if "weights" in batch:
+        total = int(batch["lengths"][batch["real"]].sum()) if "lengths" in batch else batch["input_ids"].numel()
+        return {"total": total, "loss_generating": float(batch["weights"].sum()) or 1e-9}
     scored = float((batch["targets"] != IGNORE).sum())
     return {"total": count_rows(batch) * batch["input_ids"].shape[1], "loss_generating": scored or 1e-9}
 

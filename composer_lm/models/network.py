@@ -150,7 +150,7 @@ class Trainable(nn.Module, ABC):
 class Network(Trainable):
     """A causal language model. FSDP gathers weights around `forward`, so the loss is computed inside it."""
 
-    forward_methods = ("logits",)
+    forward_methods: tuple[str, ...] = ("logits",)
     token_losses: TokenLosses | None = None  # for `head_loss`
 
     @property
@@ -190,8 +190,7 @@ class Network(Trainable):
 
     def log_probs(self, input_ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
         """The log-probability of each target, or 0 where it is `IGNORE`. By default this holds the whole logits."""
-        logits = self.logits(input_ids, positions=positions).float()
-        return -F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
+        return target_log_probs(self.logits(input_ids, positions=positions), targets)
 
     def export(self, folder: Path, tokenizer: Any) -> str:
         """Save it for plain transformers. Returns the name of its class there."""
@@ -213,6 +212,10 @@ class Network(Trainable):
         model.save_pretrained(folder)
         generation.to_json_file(folder / "generation_config.json")
         return type(model).__name__
+
+
+def target_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
+    return -F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
 
 
 def roles_by_shape(model: nn.Module, is_block: Callable[[nn.Module], bool]) -> dict[nn.Parameter, Role]:

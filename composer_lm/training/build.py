@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from composer import Callback, Trainer
@@ -46,6 +47,7 @@ from composer_lm.training.resume import Restore, Start
 from composer_lm.training.rewinding import Rewinder
 from composer_lm.training.run_order import RunOrder
 from composer_lm.training.saving import Checkpointer
+from composer_lm.training.task_run import TaskRun, TaskState
 from composer_lm.training.token_checks import warn_of_the_tokens
 from data_tools.common.errors import InputError
 
@@ -70,6 +72,8 @@ BEFORE_THE_RECIPES: tuple[type, ...] = (
     UnscoredSteps,
     StreamMetrics,
     ModuleScalars,
+    TaskRun,
+    TaskState,
 )
 AFTER_THE_RECIPES: tuple[type, ...] = (
     BestSteps,
@@ -88,6 +92,7 @@ class TrainerParts:
     checkpointer: Checkpointer | None
     recomputes: bool = False  # whether activation checkpointing is on
     rewinder: Rewinder | None = None
+    task_run: TaskRun | None = None
 
 
 def build_trainer(
@@ -125,6 +130,7 @@ def build_trainer(
     largest_batch = max(recipe.batch_sizes.values())
     train = dataloaders.batch_loader(job, recipe.train_loader, job.train, largest_batch, device, order=order.order)
     eval_rows = min(plan.microbatch, job.first_device_batch_size)  # whatever phases are added
+    task_run = TaskRun(job, task, order.order, partial(preemption.leave_if_asked, during_eval=False))
     has_norm = any(isinstance(algorithm, GradientNorm) for algorithm in components.algorithms)
     split = dataloaders.equal_microbatches if recipe.compile_config else dataloaders.counted_microbatches
     unused = sharding.UnusedParameters(ranks) if sharding.settings(job) else None
@@ -148,7 +154,8 @@ def build_trainer(
             UnscoredSteps(ranks, recorder.forget),
             _stream_metrics(job, task, order),
             ModuleScalars(ranks),
-            *(unused, reseed, shrinking, evaluation, components.best, checkpointer, preemption),
+            TaskState(task) if task.saved_state is not None else None,
+            *(task_run, unused, reseed, shrinking, evaluation, components.best, checkpointer, preemption),
             *recorder.listeners,  # as callbacks they get every event, and from the recorder they get the metrics
         ]
         trainer = Trainer(
@@ -160,7 +167,7 @@ def build_trainer(
             callbacks=in_order(own_callbacks, components.callbacks),
             loggers=[recorder],
             progress_bar=False,
-            train_dataloader=dataloaders.data_spec(train, split),
+            train_dataloader=dataloaders.data_spec(train, split, task_run.prepare),
             spin_dataloaders=False,
             eval_dataloader=evaluation.for_composer(eval_rows, kept_step, ranks) or None,
             max_duration=f"{job.last_step}ba",
@@ -181,7 +188,7 @@ def build_trainer(
     train.position = lambda: (state.timestamp.epoch.value, state.timestamp.batch_in_epoch.value)
     rewind = next((callback for callback in components.callbacks if isinstance(callback, Rewind)), None)
     rewinder = Rewinder(rewind, trainer, recorder, checkpointer) if rewind and checkpointer else None
-    return TrainerParts(trainer, recorder, checkpointer, plan.recomputes, rewinder)
+    return TrainerParts(trainer, recorder, checkpointer, plan.recomputes, rewinder, task_run)
 
 
 def _stream_metrics(job: Job, task: Task, order: RunOrder) -> StreamMetrics | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from composer import Callback, DataSpec, Logger, State
 
-from composer_lm.data.collation import Batch, count_rows, count_tokens
+from composer_lm.data.collation import Batch, Sequences, count_rows, count_tokens
 from composer_lm.data.loader import BatchLoader
 from composer_lm.data.mixture import Mixture
 from composer_lm.data.shards import Shards
@@ -15,21 +15,28 @@ from composer_lm.recipe.loaders import Loader
 from composer_lm.training.job import Job
 
 
+def sequences_of(job: Job, loader: Loader, data: Mixture) -> Sequences:
+    shards = Shards(data, loader.dataset.cache_limit, **loader.dataset.shuffling(job.recipe.seed))
+    settings = {"isolate": job.isolates_documents, "labels": job.labels, "tokenizer": job.tokenizer}
+    return job.task_class.sequences(shards, job.clock.seq_len, **settings)
+
+
 def batch_loader(job: Job, loader: Loader, data: Mixture, rows: int, device: str, **options: Any) -> BatchLoader:
     """`rows` is the global batch, and `options` are `BatchLoader`'s."""
-    dataset = loader.dataset
-    shards = Shards(data, dataset.cache_limit, **dataset.shuffling(job.recipe.seed))
-    settings = {"isolate": job.isolates_documents, "labels": job.labels, "tokenizer": job.tokenizer}
-    sequences = job.task_class.sequences(shards, job.clock.seq_len, **settings)
-    options |= {"num_workers": loader.num_workers, "predownload": dataset.predownload, "pin_memory": device == "gpu"}
-    return BatchLoader(sequences, rows, job.data_parallel, **options)
+    options |= {"num_workers": loader.num_workers, "predownload": loader.dataset.predownload}
+    return BatchLoader(sequences_of(job, loader, data), rows, job.data_parallel, pin_memory=device == "gpu", **options)
 
 
-def data_spec(loader: BatchLoader, split: Callable[[Batch, int], list[dict[str, Any]]] | None = None) -> DataSpec:
+def data_spec(
+    loader: BatchLoader,
+    split: Callable[[Batch, int], list[dict[str, Any]]] | None = None,
+    prepare: Callable[[Batch], Batch] | None = None,
+) -> DataSpec:
     def tokens(batch: Any) -> dict[str, float]:
         return batch.get("counts") or count_tokens(batch)
 
-    return DataSpec(loader, split_batch=split, get_num_samples_in_batch=count_rows, get_num_tokens_in_batch=tokens)
+    counting = {"get_num_samples_in_batch": count_rows, "get_num_tokens_in_batch": tokens}
+    return DataSpec(loader, batch_transforms=prepare, split_batch=split, **counting)
 
 
 def counted_microbatches(batch: Batch, rows: int) -> list[dict[str, Any]]:

@@ -25,7 +25,7 @@ from composer_lm.recipe.durations import Clock
 from composer_lm.recipe.loaders import Dataset, EvalLoader
 from composer_lm.recipe.places import Place
 from composer_lm.recipe.schema import Recipe
-from composer_lm.tasks.choice import choose_task
+from composer_lm.tasks.choice import POST_TRAINING, choose_task, data_obstacle, implied_task
 from composer_lm.training.phases import Stage, with_phases
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
@@ -61,7 +61,9 @@ class Job(Layout):
                 log.warning(f"The shards have no '{loader.dataset.split}' split, so it will not be evaluated.")
         options = _model_options(recipe, train, clock)
         test = _test(recipe, train, clock)
-        return cls(recipe, world, train, evals, clock, options, test, stages, _benchmarks(recipe, options))
+        job = cls(recipe, world, train, evals, clock, options, test, stages, _benchmarks(recipe, options))
+        _check_task(job)
+        return job
 
     @property
     def pieces(self) -> int:
@@ -88,11 +90,19 @@ class Job(Layout):
 
     @property
     def task(self) -> Component:
-        return choose_task(self.recipe, self.labels)
+        return choose_task(self.recipe, self.labels, self.train.first.manifest.kind)
 
     @property
     def task_class(self) -> Any:
         return registry.tasks.load(self.task.name)
+
+    @cached_property
+    def device_batch_shape(self) -> tuple[int, int]:
+        """The rows that a rank trains on in its largest step, once the task has prepared them, and their tokens."""
+        options = self.task.arguments(self.clock, **dict.fromkeys(registry.tasks.reserved))
+        shape, sizes = self.task_class.batch_shape, (self.device_batch_size, self.clock.seq_len)
+        rows, tokens = zip(*(shape(options, source.manifest, *sizes) for source in self.train.sources), strict=True)
+        return max(rows), max(tokens)
 
     @property
     def labels(self) -> list[str] | None:
@@ -119,8 +129,14 @@ class Job(Layout):
     def resolved_recipe(self) -> dict[str, Any]:
         """The recipe with nothing left to defaults, interpolation or the data."""
         model = {"name": self.recipe.model["name"], **to_jsonable_python(self.model_options)}
-        task = None if self.task.is_built_in and not self.task.options else self.recipe.task  # as if it were left out
+        is_implied = self.task.name == self._implied_task and not self.task.options
+        task = None if is_implied else {"name": self.task.name, **to_jsonable_python(self.task.options)}
         return self.recipe.model_dump(mode="json") | {"max_seq_len": self.clock.seq_len, "model": model, "task": task}
+
+    @property
+    def _implied_task(self) -> str:
+        """The model's own, which a recipe is saved without, unless it has options."""
+        return implied_task(self.labels, self.recipe.distillation is not None)
 
     def changes_since(self, saved: dict[str, Any]) -> list[Change]:
         """How the recipe differs from a saved one. An option added since then counts as left at its default."""
@@ -129,10 +145,22 @@ class Job(Layout):
             defaults = defaults_of(registry.models.load(now["model"]["name"]))
             added = {key: value for key, value in defaults.items() if key in now["model"]}
             saved["model"] = added | with_defaults(saved["model"], self.model_options)
-        implied = {"name": self.task.name}  # a built-in task is saved only if it has options
+        implied = {"name": self._implied_task}
         if self.task.is_built_in and (saved["task"] or implied)["name"] == self.task.name:
             saved["task"], now["task"] = saved["task"] or implied, now["task"] or implied
         return changes(saved, now)
+
+
+def _check_task(job: Job) -> None:
+    task, scored = job.task, [data for _, data in (*job.evals, *filter(None, [job.test]))]
+    for source in (source for data in (job.train, *scored) for source in data.sources):
+        if obstacle := data_obstacle(task.name, source, job.clock.seq_len):
+            raise task.place.error(obstacle)
+    if task.name in POST_TRAINING and not job.recipe.task:
+        log.warning(
+            f"{job.train.first.root} holds preference pairs, so the task is DPO. To say so, set task.name=dpo. "
+            "To fine-tune on the chosen answers, set task.name=causal_lm."
+        )
 
 
 def _find(dataset: Dataset, place: Place, recipe: Recipe, is_training: bool = False) -> Mixture:

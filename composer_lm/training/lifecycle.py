@@ -148,6 +148,8 @@ def _train(job: Job, start: Start, parts: TrainerParts) -> str:
     state, interruption = parts.trainer.state, None
     try:
         try:
+            if parts.task_run:
+                parts.task_run.begin()
             if job.recipe.eval_first and state.evaluators and not start.state:
                 parts.trainer.eval()
                 parts.recorder.flush(state)

@@ -49,12 +49,12 @@ def plan_memory(
     job: Job, network: Trainable, precision: str, gpu_memory: float | None, teacher: Trainable | None = None
 ) -> MemoryPlan:
     """Plan for a GPU of so many bytes, or else for a CPU. This settles whatever the recipe leaves to `auto`."""
-    recipe, rows = job.recipe, job.device_batch_size
+    recipe, (rows, tokens) = job.recipe, job.device_batch_shape
     chosen = None if recipe.device_train_microbatch_size == "auto" else min(recipe.device_train_microbatch_size, rows)
     checkpointing = recipe.fsdp_config.activation_checkpointing if recipe.fsdp_config else False
     state = int(held_bytes(job, network, precision, teacher))
     if not gpu_memory:
-        row = activation_bytes(job, network, precision) * job.clock.seq_len
+        row = activation_bytes(job, network, precision) * tokens
         most = max(1, int(_CPU_ACTIVATION_BYTES / row))
         size = chosen or (equal_split(rows, most) if recipe.compile_config else _fewest_passes(rows, most))
         return MemoryPlan(size, checkpointing is True, state, int(row * size), None)
@@ -167,7 +167,8 @@ class _GpuPasses:
         self.head_trains = any(table.requires_grad for table in tables)
 
     def peak(self, rows: int, recomputes: bool) -> float:
-        tokens, accumulates = rows * self.job.clock.seq_len, rows < self.job.device_batch_size
+        most_rows, width = self.job.device_batch_shape
+        tokens, accumulates = rows * width, rows < most_rows
         stream, block = tokens * self.d_model * self.sizes.stream, tokens * self.per_token / self.blocks
         kept = self.blocks * (stream if recomputes else block)
         # `held_bytes` counts the gradients, but they do not exist yet when a step's first microbatch peaks.

@@ -45,7 +45,9 @@ def build_task(
     offered["label_counts"] = job.train.label_counts
     lacks_weights = any(parameter.is_meta for parameter in network.parameters())
     fill = partial(meta_init.fill, job, start, device, pretrained=pretrained) if lacks_weights else None
-    return job.task.build(job.clock, **offered), fill
+    task = job.task.build(job.clock, **offered)
+    task.ranks = ranks
+    return task, fill
 
 
 def _network(job: Job, start: Start, ranks: Ranks, origin: Origin) -> tuple[Any, dict[str, torch.Tensor] | None]:

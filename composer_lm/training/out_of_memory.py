@@ -159,7 +159,7 @@ class ShrinkingMicrobatch(Callback):
                 self.ranks.any(True)
         for module, name, buffer in buffers:
             setattr(module, name, buffer)
-        larger, self.size = self.size, memory.equal_split(self.job.device_batch_size, max(1, self.size * 3 // 4))
+        larger, self.size = self.size, memory.equal_split(self.job.device_batch_shape[0], max(1, self.size * 3 // 4))
         log.warning(
             f"Step {self.state.timestamp.batch.value + 1} ran out of memory with microbatches of {larger} rows. "
             f"It begins again with {self.size}, which the rest of the run will use."

@@ -21,7 +21,7 @@ def warn_of_the_tokens(job: Job) -> None:
                 "The model is saved with the tokenizer of the latter. If that is wrong, convert both alike."
             )
     for source in job.train.sources:
-        if source.manifest.kind == "dialogue" and job.pieces > 1:
+        if source.manifest.kind in ("dialogue", "preference") and job.pieces > 1:
             log.warning(
                 f"max_seq_len cuts the rows of {source.root} in {job.pieces}, so some answers are trained without "
                 f"their prompts. Convert with --seq-len {job.clock.seq_len}."

@@ -48,7 +48,13 @@ def batch_rows(
                 **({"piece": piece} if job.pieces > 1 else {}),
                 **({"label": labels[row["label"]]} if labels else {}),
                 "text": job.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False),
+                **({"rejected": _rejected(job, row)} if "rejected_tokens" in row else {}),
             }
+
+
+def _rejected(job: Job, row: dict[str, Any]) -> str:
+    tokens = row["rejected_tokens"][: row["rejected_length"]].tolist()
+    return job.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
 def _order_of_the_run(job: Job) -> DataOrder:

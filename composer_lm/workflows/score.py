@@ -13,7 +13,7 @@ from composer_lm.data.mixture import Mixture
 from composer_lm.data.source import Source
 from composer_lm.distributed.world import World, keep_freed_memory
 from composer_lm.models.loading.trained import Trained, load_model
-from composer_lm.tasks.choice import check_data, implied_task, task_of
+from composer_lm.tasks.choice import POST_TRAINING, check_data, data_obstacle, task_of
 from data_tools.common.errors import InputError
 from data_tools.common.storage import is_url
 from data_tools.output.inspection import read_documents
@@ -40,20 +40,38 @@ def score_shards(load: Callable[[], Trained], model: str, data: str, split: str,
     keep_freed_memory()
     trained = load()
     check_data(source, trained.labels, getattr(getattr(trained.network, "options", None), "text_pairs", None))
-    if task := (trained.recipe or {}).get("task"):
-        log.warning(f"The model was trained on the task '{task['name']}'. These are the built-in metrics, not its own.")
-    batches = _documents(trained, data, split) if documents else _rows(trained, source, model)
+    scorer = _own_task(trained, source) or task_of(trained.network, trained.tokenizer)
+    batches = _documents(trained, data, split) if documents else _rows(trained, source, model, scorer)
 
     from composer_lm.distributed.devices import fastest_device
     from composer_lm.evals.evaluator import score_batches
 
     device = fastest_device()
-    scorer = task_of(trained.network, trained.tokenizer).to(device)
-    scores, _ = score_batches(scorer, tqdm(batches, "Scoring", unit="batch", leave=False, disable=None), device)
+    batches = tqdm(batches, "Scoring", unit="batch", leave=False, disable=None)
+    scores, _ = score_batches(scorer.to(device), batches, device)
     return {f"{split}/{name}": value for name, value in scores.items()}
 
 
-def _rows(trained: Trained, source: Source, name: str) -> Iterable[Any]:
+def _own_task(trained: Trained, source: Source) -> Any:
+    """The post-training task of the model's run, if that can score these shards."""
+    if not (saved := (trained.recipe or {}).get("task")):
+        return None
+    name, obstacle = saved["name"], ""
+    if name in POST_TRAINING and not data_obstacle(name, source, trained.network.max_seq_len):
+        options = {key: value for key, value in saved.items() if key != "name"}
+        if unknown := [reward for reward in options.get("rewards", ()) if reward not in registry.rewards]:
+            raise InputError(f"The run has its own reward '{unknown[0]}'. Name the file that has it with --code-path.")
+        task = registry.tasks.load(name)(trained.network, trained.tokenizer, **options)
+        task.saved_state = trained.task_state or task.saved_state
+        if not (obstacle := task.scoring_obstacle(source)):
+            return task
+    log.warning(
+        f"The model was trained on the task '{name}'. These are the built-in metrics, not its own. {obstacle}".strip()
+    )
+    return None
+
+
+def _rows(trained: Trained, source: Source, name: str, task: Any) -> Iterable[Any]:
     try:
         source.check_tokenizer(fingerprint(trained.tokenizer), f"that of {name}")
     except InputError as error:
@@ -68,7 +86,6 @@ def _rows(trained: Trained, source: Source, name: str) -> Iterable[Any]:
     seq_len = min(trained.network.max_seq_len, source.manifest.seq_len)
     shards, context = Shards(Mixture.of(source)), trained.network.max_seq_len
     isolate = source.manifest.kind != "labelled" and _isolates(trained, source)
-    task: Any = registry.tasks.load(implied_task(trained.labels))
     sequences = task.sequences(shards, context, isolate=isolate, labels=trained.labels, tokenizer=trained.tokenizer)
     return BatchLoader(sequences, max(1, _TOKENS_PER_BATCH // seq_len), World())
 

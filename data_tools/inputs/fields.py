@@ -145,8 +145,11 @@ def _choose_columns(values: Values, options: ReadOptions, reading: RowReading, w
         values = {name: value for name, value in values.items() if name != label}
     dialogues = DialogueReader(reading.use, reading.chat_pairs)
     ways = _ways_to_read(values, options, dialogues, where)
-    if reading.finds_preferences and not (options.label_field or _named(options)):
-        ways = _as_preference(values, options, PreferenceReader(dialogues), where) or ways
+    finds_preferences = reading.finds_preferences and not (options.label_field or _named(options))
+    if finds_preferences and (preference := _as_preference(values, options, PreferenceReader(dialogues), where)):
+        for flags in (flags for flags, way in ways.items() if flags and way.args[-1] not in preference.args):
+            reading.use.warn(f"The rows are read as preference pairs. To fine-tune on them instead, give {flags}.")
+        ways = {"": preference}
     if len(ways) > 1:
         raise InputError(f"{where}: there is more than one way to read the row. Choose {' or '.join(ways)}.")
     for way in ways.values():
@@ -155,15 +158,15 @@ def _choose_columns(values: Values, options: ReadOptions, reading: RowReading, w
     return None
 
 
-def _as_preference(values: Values, options: ReadOptions, reader: PreferenceReader, where: str) -> dict[str, partial]:
+def _as_preference(values: Values, options: ReadOptions, reader: PreferenceReader, where: str) -> partial | None:
     column = partial(_column, values, options, where)
-    for names in ANSWERS:
-        answers = list(filter(None, map(column, names)))
-        if len(answers) == 2 and not any(isinstance(values[name], int | float) for name in answers):
+    for chosen, rejected in (map(column, names) for names in ANSWERS):
+        if chosen and rejected and not any(isinstance(values[name], int | float) for name in (chosen, rejected)):
             prompt = next(filter(None, map(column, PROMPTS)), None)
-            is_whole = prompt is None or (normalized(prompt) in _CHATS and values[prompt] == values[answers[0]])
-            return {"": partial(reader.whole, *answers) if is_whole else partial(reader.with_prompt, prompt, *answers)}
-    return {}
+            if prompt is None or (normalized(prompt) in _CHATS and values[prompt] == values[chosen]):
+                return partial(reader.whole, chosen, rejected)
+            return partial(reader.with_prompt, prompt, chosen, rejected)
+    return None
 
 
 def _ways_to_read(values: Values, options: ReadOptions, dialogues: DialogueReader, where: str) -> dict[str, partial]:

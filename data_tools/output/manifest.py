@@ -73,6 +73,11 @@ class Manifest:
     spelled_special_tokens: dict[str, int] = field(default_factory=dict)  # how often the texts hold each
     equal_pairs: int = 0  # preferences whose two answers are the same
 
+    @property
+    def longest_document(self) -> int:
+        """Its tokens, or 0 if that is not known. Both dialogues of a preference count."""
+        return max((split.document_tokens.get("max", 0) for split in self.splits.values()), default=0)
+
     def write(self, shards: Store) -> None:
         fields = asdict(self)
         if self.format_version < PREFERENCE_VERSION:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from composer_lm.models.gpt import export
 from composer_lm.models.gpt.export import NORM_EPS
-from composer_lm.models.network import ElementSizes, Network, Scores, SizeRatios
+from composer_lm.models.network import ElementSizes, Network, Scores, SizeRatios, target_log_probs
 from composer_lm.models.ops.attention import Documents
-from composer_lm.models.ops.head_loss import head_loss
+from composer_lm.models.ops.head_loss import head_log_probs, head_loss
 from composer_lm.models.ops.matmul import Linear
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class GPT(Network):
+    forward_methods = ("logits", "log_probs")
+
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
@@ -77,6 +79,11 @@ class GPT(Network):
         hidden = self.hidden_states(input_ids, cache, positions)
         return F.linear(hidden if places is None else hidden.flatten(0, 1)[places], self.head_weight)
 
+    def log_probs(self, input_ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+        if (logits := type(self).logits) is not GPT.logits:  # a subclass's own, without FSDP's second wrapper
+            return target_log_probs(logits(self, input_ids, positions=positions), targets)
+        return head_log_probs(self.hidden_states(input_ids, positions=positions), self.head_weight, targets)
+
     def embedding_parameters(self) -> list[nn.Parameter]:
         return [module.weight for module in (self.embedding, self.head) if module is not None]  # type: ignore[misc]
 
@@ -85,7 +92,7 @@ class GPT(Network):
     ) -> Tensor:
         start = cache[0].length if cache else 0
         end = start + input_ids.size(1)
-        if end > self.max_seq_len:
+        if end > self.max_seq_len and not Documents.may_branch:
             raise ValueError(f"{end} tokens do not fit in the model's max_seq_len of {self.max_seq_len}.")
         documents = None if positions is None else Documents(positions)
         if positions is None:

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from composer_lm import compat
 from composer_lm.models.hf import adapters, attention, experts, quantization, shape
 from composer_lm.models.hf.head import Head, put_head, returns_the_heads_output
-from composer_lm.models.network import ElementSizes, Network, Scores
-from composer_lm.models.ops.head_loss import head_loss, logits_loss
+from composer_lm.models.network import ElementSizes, Network, Scores, target_log_probs
+from composer_lm.models.ops.head_loss import head_log_probs, head_loss, logits_loss
 from composer_lm.models.probes import is_cache_exact
 from data_tools.common.errors import InputError
 
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class HFNetwork(Network):
+    forward_methods = ("logits", "log_probs")
+
     def __init__(self, model: Any, max_seq_len: int, isolates_documents: bool = False) -> None:
         super().__init__()
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -96,6 +98,12 @@ class HFNetwork(Network):
             output = self._read(input_ids, positions, input_ids if torch.is_grad_enabled() else None)
         output = output if places is None else output.flatten(0, 1)[places]
         return output if self.holds_whole_logits else self.head.project(output)
+
+    def log_probs(self, input_ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+        output = self._read(input_ids, positions, targets if torch.is_grad_enabled() else None)
+        if self.holds_whole_logits:
+            return target_log_probs(output, targets)
+        return head_log_probs(output, self.head.weight, targets, self.head.bias)
 
     def auxiliary_losses(self) -> dict[str, Tensor]:
         loss, self._balancing_loss = self._balancing_loss, None

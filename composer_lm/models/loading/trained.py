@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from composer_lm.checkpoints.locating import open_checkpoint
-from composer_lm.checkpoints.record import Record
+from composer_lm.checkpoints.record import MERGED, Record
 from composer_lm.checkpoints.run_folder import RECIPE
 from composer_lm.models.loading.hf_format import is_hf_format, load_hf_format
 from composer_lm.models.loading.own_format import rebuild
@@ -20,6 +20,7 @@ class Trained:
     tokenizer: Any
     record: Record | None = None  # this and the recipe are there only if the model is from a run
     recipe: dict[str, Any] | None = None
+    task_state: dict[str, Any] | None = None
 
     @property
     def labels(self) -> list[str] | None:
@@ -41,9 +42,12 @@ def load_model(
     if base:
         raise InputError(f"{location} is not a saved adapter, so it takes no --base. Make one with `export --adapter`.")
     with open_checkpoint(location, which) as checkpoint:
-        from composer_lm.checkpoints.state_io import read_weights
+        from composer_lm.checkpoints.state_io import read_task_state, read_weights
 
         recipe = yaml.safe_load((checkpoint.path / RECIPE).read_bytes())
+        is_merged = MERGED in checkpoint.record.files
         weights = {name.removeprefix("network."): w for name, w in read_weights(checkpoint.path).items()}
         network = rebuild(recipe["model"], checkpoint.path, weights, location, trust_remote_code)
-        return Trained(network, load_tokenizer(str(checkpoint.path / "tokenizer")), checkpoint.record, recipe)
+        task_state = read_task_state(checkpoint.path) if recipe.get("task") and not is_merged else None
+        tokenizer = load_tokenizer(str(checkpoint.path / "tokenizer"))
+        return Trained(network, tokenizer, checkpoint.record, recipe, task_state)

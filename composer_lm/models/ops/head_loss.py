@@ -55,6 +55,17 @@ def head_loss(
         return Scores(*evaluate(hidden.to(dtype), weight.to(dtype), bias, targets, chunk_size))
 
 
+def head_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The log-probability of each target, or 0 where it is `IGNORE`. Only the scored positions get logits."""
+    is_scored, device = targets.flatten() != IGNORE, hidden.device.type
+    is_scored[0] = True  # so that there is always one, and the head always has a gradient
+    places = is_scored.nonzero()[:, 0]
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    with torch.autocast(device, enabled=False):
+        found = _HeadLogProbs.apply(hidden.flatten(0, -2)[places], weight, bias, targets.flatten()[places], dtype)
+    return found.new_zeros(targets.numel()).index_put((places,), found).view_as(targets)
+
+
 def logits_loss(logits: Tensor, targets: Tensor, by_token: TokenLosses | None = None) -> Tensor:
     """The summed cross-entropy of whole logits. In training it fills in `by_token`, whose z-loss has a gradient."""
     logits, targets = logits.flatten(0, -2), targets.flatten()
@@ -173,6 +184,48 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         scale, gradients = upstream / ctx.gain, list(ctx.saved_tensors)
         return *[gradients.pop(0) * scale if is_needed else None for is_needed in ctx.needed], None, None, None, None
+
+
+class _HeadLogProbs(torch.autograd.Function):
+    """Each position's weight is known only in backward, which therefore computes the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        hidden, tiles = hidden.to(dtype), _tiles(weight.to(dtype), bias)
+        ctx.chunk_size = chunk_positions(len(weight), hidden.device.type)
+        parts = [
+            _join([_exponentiate(tile.logits(rows), tile, wanted) for tile in tiles], wanted)[:2]
+            for rows, wanted in _chunks(hidden, targets, ctx.chunk_size)
+        ]
+        losses, log_totals = map(torch.cat, zip(*parts, strict=True))
+        ctx.save_for_backward(hidden, weight, bias, targets, log_totals)
+        return -losses[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, log_totals = ctx.saved_tensors
+        tiles, upstream = _tiles(weight.to(hidden.dtype), bias), upstream.where(targets != IGNORE, 0)[:, None]
+        d_hidden, d_weight, d_bias = (
+            torch.zeros_like(like, dtype=torch.float32) if is_needed else None
+            for like, is_needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        )
+        log_totals = log_totals.where(targets[:, None] != IGNORE, math.inf)
+        for start in range(0, len(hidden), ctx.chunk_size):
+            chunk = slice(start, start + ctx.chunk_size)
+            for tile in tiles:
+                columns, is_here = tile.find(targets[chunk, None])
+                d_logits = tile.logits(hidden[chunk]).sub_(log_totals[chunk]).exp_().mul_(-upstream[chunk])
+                d_logits = d_logits.scatter_add_(1, columns, is_here * upstream[chunk]).to(hidden.dtype)
+                tokens, real = slice(tile.start, tile.start + tile.size), d_logits[:, : tile.size]
+                if d_hidden is not None:
+                    add_product(d_hidden[chunk], d_logits, tile.weight)
+                if d_weight is not None:
+                    add_product(d_weight[tokens], real.T, hidden[chunk])
+                if d_bias is not None:
+                    d_bias[tokens] += real.sum(0, dtype=torch.float32)
+        return d_hidden, d_weight, d_bias, None, None
 
 
 def _gain(dtype: torch.dtype) -> float:

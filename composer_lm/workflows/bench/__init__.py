@@ -19,6 +19,7 @@ from composer_lm.distributed.world import World, train_command
 from composer_lm.recipe import limits
 from composer_lm.recipe.loading import load_recipe
 from composer_lm.recipe.schema import Recipe
+from composer_lm.tasks.choice import POST_TRAINING
 from composer_lm.training.job import Job
 from composer_lm.workflows.bench.synthetic import write_random_shards
 from composer_lm.workflows.own_process import in_own_process
@@ -134,6 +135,10 @@ def bench(
         raise InputError(
             f"A trial would be over the limit of {_MOST_RANDOM_TOKENS:,} tokens. "
             "Lower --steps, --seq-len or global_train_batch_size."
+        )
+    if recipe.task and recipe.task["name"] in POST_TRAINING:
+        raise recipe.place("task").error(
+            "random tokens cannot stand in for its data. To time the model, set task=null."
         )
     gpus = 0 if recipe.device == "cpu" else int(_ask_torch("cuda.device_count()"))
     if recipe.device == "gpu" and not gpus:

@@ -14,6 +14,7 @@ from composer_lm.recipe.durations import Clock, parse
 from composer_lm.recipe.limits import EPOCH_ROWS
 from composer_lm.recipe.loaders import Dataset, EvalLoader, Loader
 from composer_lm.recipe.schema import Recipe
+from composer_lm.tasks.choice import POST_TRAINING
 from composer_lm.training.job import Job
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
@@ -61,6 +62,8 @@ def assumed_job(
             counted = {name: replace(split, label_counts=[1] * len(labels)) for name, split in splits.items()}
             manifest = replace(manifest, kind="labelled", labels=labels, splits=counted)
             amount = f"{len(labels)} classes in {amount}"
+        if recipe.task and recipe.task["name"] in POST_TRAINING:
+            manifest = replace(manifest, kind=POST_TRAINING[recipe.task["name"]][0])
         manifest.write(Store(folder))
         loaders = {key: _reading(value, folder) for key, value in recipe}
         phases = [phase.model_copy(update={"streams": {}}) for phase in recipe.phases]
