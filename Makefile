@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LATEST ?= .venv-latest
+SEED ?= 17
 READY := .venv/.ready
 QUICK := not faults and not rehearsal and not conformance
 
-.PHONY: setup demo test test-faults test-latest conformance rehearse gpu-check lint
+.PHONY: setup demo demo-chat test test-faults test-latest conformance rehearse gpu-check lint
 
 setup: $(READY)
 
@@ -19,6 +20,23 @@ demo: setup
 	$(BIN)/python data_tools/convert.py data/demo.jsonl --out data/demo --tokenizer bpe:2048 --seq-len 128 --val-fraction 0.02
 	$(BIN)/composer-lm train recipes/demo.yaml
 	$(BIN)/composer-lm generate runs/demo --prompt 'def' --max-new-tokens 150 --top-k 20 --seed 1
+
+# From raw text to a model that answers. A step that is done is passed over, and one that was killed resumes.
+CHAT_DATA := data/demo-chat
+CHAT_RUNS := $(addprefix runs/demo-chat/seed-$(SEED)/,pretrain finetune grpo)
+CHAT_FLAGS := --val $(CHAT_DATA)/val.jsonl --tokenizer $(CHAT_DATA)/text/tokenizer --seq-len 128
+demo-chat: setup
+	$(BIN)/python -m data_tools.demo_corpus data/demo.jsonl
+	$(BIN)/python -m data_tools.demo_spelling $(CHAT_DATA)
+	$(BIN)/composer-lm convert data/demo.jsonl --out $(CHAT_DATA)/text --tokenizer bpe:1024 --chat-template chatml --seq-len 128 --val-fraction 0.02
+	$(BIN)/composer-lm convert $(CHAT_DATA)/finetune.jsonl --out $(CHAT_DATA)/finetune $(CHAT_FLAGS)
+	$(BIN)/composer-lm convert $(CHAT_DATA)/grpo.jsonl --out $(CHAT_DATA)/grpo $(CHAT_FLAGS) --no-packing
+	$(BIN)/composer-lm train recipes/demo-chat/pretrain.yaml seed=$(SEED)
+	$(BIN)/composer-lm train recipes/demo-chat/finetune.yaml seed=$(SEED)
+	$(BIN)/composer-lm train recipes/demo-chat/grpo.yaml seed=$(SEED)
+	$(BIN)/composer-lm report $(CHAT_RUNS) --out runs/demo-chat/seed-$(SEED)/report.html
+	$(BIN)/composer-lm runs $(CHAT_RUNS) --metric spelling/acc
+	echo 'How do you spell harbour?' | $(BIN)/composer-lm chat $(lastword $(CHAT_RUNS)) --temperature 0
 
 # One thread for each test process: the models are tiny, and the cores are shared.
 test: setup

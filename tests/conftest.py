@@ -9,7 +9,7 @@ import tenacity
 from tests import loopback
 from tests.proxy import s3_proxy
 
-pytest.register_assert_rewrite("tests.runs", "tests.faults.victim")
+pytest.register_assert_rewrite("tests.runs", "tests.post_training", "tests.faults.victim")
 os.environ.update(loopback.ENVIRONMENT)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("seeded")

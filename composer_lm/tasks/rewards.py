@@ -13,7 +13,7 @@ from data_tools.common.errors import InputError, did_you_mean
 
 # A minus between two terms, as in 3-4, is no sign. The digits are limited, as `int` refuses a very long number.
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])([-−])[$€£]?)?(?<![\d.])(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+|/0*[1-9]\d*)?|\.\d+)"
+    r"(?:(?<![\w)])([-−])[$€£]?)?(?<!\d)(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+|/0*[1-9]\d*)?|(?<![\w.])\.\d+)"
 )
 _LONGEST_NUMBER = 1000
 _SHOWN_CHARACTERS = 500

@@ -1,5 +1,6 @@
 """Turns a row that holds a pair or a chat into a record, with the columns that go with it."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ _CONTEXTS = ("input", "context")  # what a question is about, as in Alpaca and D
 _SYSTEMS = ("system", "system_prompt")
 _VERDICTS = ("label", "kto_tag", "weight")
 COMPANIONS = (*_CONTEXTS, *_SYSTEMS, *_VERDICTS, "tools", "functions", "history", "documents", "chat_template_kwargs")
+_MESSAGES = re.compile(r'\[?\s*\{\s*"(role|content|from|value)"')
 
 Turns = list[tuple[Turn, bool]]  # each message, and whether it is to be learned
 
@@ -119,13 +121,14 @@ def _words(message: Turn) -> list[str]:
 
 
 def parsed(half: Any) -> Any:
-    """A half of a pair, with its messages as a list even if a CSV cell holds them as JSON."""
-    if isinstance(half, str) and half.startswith(('[{"role"', '[{"content"', '[{"from"')):
-        try:
-            return as_json("", half, "")
-        except Unusable:
-            return half
-    return half
+    """A half of a pair, with its message or messages as such even if a CSV cell holds them as JSON."""
+    if not isinstance(half, str) or not _MESSAGES.match(half):
+        return half
+    try:
+        value = as_json("", half, "")
+    except Unusable:
+        return half
+    return value if isinstance(value, list) or value.keys() in ({"role", "content"}, {"from", "value"}) else half
 
 
 def _answered(prompt: Turns, name: str, answer: Any) -> Turns:

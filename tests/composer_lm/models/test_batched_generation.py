@@ -28,7 +28,7 @@ def requests(count=12, longest=20):
 
 def alibi():
     network = MPTConfig(
-        vocab_size=tiny.VOCAB, max_seq_len=tiny.CONTEXT, d_model=24, n_heads=3, n_layers=2, attn_config={"alibi": True}
+        vocab_size=tiny.VOCAB, max_seq_len=tiny.CONTEXT, d_model=24, n_heads=3, n_layers=2, positions="alibi"
     ).build()
     for parameter in network.parameters():
         torch.nn.init.normal_(parameter, std=0.3)

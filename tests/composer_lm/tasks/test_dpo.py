@@ -114,6 +114,7 @@ def test_eval_gives_the_runs_own_metrics_where_it_has_a_reference(trained, pairs
 def test_pairs_without_a_reference_are_refused_on_resume(trained, pairs, tmp_path):
     shutil.copytree(trained, "run")
     other = [f"eval_loader.dataset={{local: {tiny.write(tmp_path, tiny.preferences, 9)}, split: train}}"]
+    other.append("eval_loader.label=other")
     with pytest.raises(InputError, match="no reference"):
         runs.train(pairs, "run", *DPO, "model.dropout=0.2", "max_duration=12ba", *other)
 
