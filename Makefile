@@ -28,14 +28,13 @@ CHAT_FLAGS := --val $(CHAT_DATA)/val.jsonl --tokenizer $(CHAT_DATA)/text/tokeniz
 demo-chat: setup
 	$(BIN)/python -m data_tools.demo_corpus data/demo.jsonl
 	$(BIN)/python -m data_tools.demo_spelling $(CHAT_DATA)
-	$(BIN)/composer-lm convert data/demo.jsonl --out $(CHAT_DATA)/text --tokenizer bpe:1024 --chat-template chatml --seq-len 128 --val-fraction 0.02
+	$(BIN)/composer-lm convert data/demo.jsonl --out $(CHAT_DATA)/text --tokenizer bpe:512 --chat-template chatml --seq-len 128 --val-fraction 0.02
 	$(BIN)/composer-lm convert $(CHAT_DATA)/finetune.jsonl --out $(CHAT_DATA)/finetune $(CHAT_FLAGS)
 	$(BIN)/composer-lm convert $(CHAT_DATA)/grpo.jsonl --out $(CHAT_DATA)/grpo $(CHAT_FLAGS) --no-packing
 	$(BIN)/composer-lm train recipes/demo-chat/pretrain.yaml seed=$(SEED)
 	$(BIN)/composer-lm train recipes/demo-chat/finetune.yaml seed=$(SEED)
 	$(BIN)/composer-lm train recipes/demo-chat/grpo.yaml seed=$(SEED)
 	$(BIN)/composer-lm report $(CHAT_RUNS) --out runs/demo-chat/seed-$(SEED)/report.html
-	$(BIN)/composer-lm runs $(CHAT_RUNS) --metric spelling/acc
 	echo 'How do you spell harbour?' | $(BIN)/composer-lm chat $(lastword $(CHAT_RUNS)) --temperature 0
 
 # One thread for each test process: the models are tiny, and the cores are shared.

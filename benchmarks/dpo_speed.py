@@ -72,7 +72,7 @@ def compare_gradients(pairs: Pairs) -> None:
 
 def compare_speed(pairs: Pairs, count: int) -> None:
     runs = {
-        "composer-lm": pairs.ours(),
+        "composer-lm": pairs.ours("save_folder=null"),
         "TRL": pairs.theirs(),
         "TRL, with precompute_ref_log_probs": pairs.theirs(precompute_ref_log_probs=True),
     }

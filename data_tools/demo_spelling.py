@@ -10,7 +10,7 @@ from data_tools.common.storage import Store
 from data_tools.demo_corpus import documents
 
 _QUESTIONS = ("Spell {}.", "How do you spell {}?", "What are the letters of {}?")
-_BENCHMARK, _VAL, _FINETUNE = 1000, 200, 1000  # words; GRPO gets all the others
+_BENCHMARK, _VAL, _FINETUNE = 1000, 200, 2000  # words; GRPO gets all the others
 
 
 def exchanges() -> list[tuple[str, str]]:
@@ -23,14 +23,7 @@ def files() -> dict[str, list[dict[str, Any]]]:
     held_out, others = (every := exchanges())[:_BENCHMARK], every[_BENCHMARK:]
     rows = [{"instruction": question, "output": answer} for question, answer in others]
     return {
-        # A benchmark applies no chat template. With the token that ends the turn, its `acc` is exact match.
-        "spelling": [
-            {
-                "context": f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n",
-                "continuation": f"{answer}<|im_end|>",
-            }
-            for question, answer in held_out
-        ],
+        "spelling": [{"question": question, "answer": answer} for question, answer in held_out],
         "val": rows[:_VAL],
         "finetune": rows[_VAL : _VAL + _FINETUNE],
         "grpo": rows[_VAL + _FINETUNE :],

@@ -147,6 +147,7 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
     add("--tasks", nargs="+", default=[], metavar="FILE", help="benchmarks in JSONL, or a YAML file with `icl_tasks`")
     add("--limit", type=_count, metavar="N", help="score only the first N examples of each benchmark")
     add("--num-fewshot", type=_whole, nargs="+", metavar="N", help="solved examples before each one; default: 0")
+    add("--chat", action="store_true", help="ask each example as a user's turn, in the model's chat template")
     add("--out", metavar="FILE", help="write each example's result to this JSONL file")
     add("--json", action="store_true", help="print one JSON object, or with --which all one for each checkpoint")
 

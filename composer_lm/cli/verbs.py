@@ -126,7 +126,7 @@ def run_eval(args: Arguments) -> None:
     from composer_lm.report.text import score_lines
     from composer_lm.workflows.evaluate import evaluate
 
-    names = ("data", "split", "documents", "tasks", "limit", "num_fewshot", "out")
+    names = ("data", "split", "documents", "tasks", "limit", "num_fewshot", "chat", "out")
     for scores in evaluate(args.model, **{name: getattr(args, name, None) for name in names}, **_loading(args)):
         if args.json:
             print(json.dumps(strict(scores)), flush=True)

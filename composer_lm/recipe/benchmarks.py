@@ -1,4 +1,4 @@
-"""The keys of one benchmark in `icl_tasks`. They are LLM Foundry's."""
+"""The keys of one benchmark in `icl_tasks`. Most are LLM Foundry's."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -36,6 +36,8 @@ class IclTask(Section):
     """Seeds the choice of those, from the rest of the file."""
     limit: PositiveInt | None = None
     """Score only the first so many examples."""
+    chat: bool = False
+    """Ask each example as a user's turn in the tokenizer's chat template, without `Question:` or delimiters."""
     prompt_string: str = ""
     """Text before everything else."""
     question_prelimiter: str = ""

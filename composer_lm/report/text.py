@@ -25,8 +25,12 @@ def score_lines(scores: Mapping[str, float]) -> list[str]:
         if name == "truncated":
             by_label[label] += [f"truncated {value:.0f}"] if value else []
         elif key.removesuffix("_stderr") == key or key.removesuffix("_stderr") not in scores:
-            by_label[label].append(f"{name} {value:.4f}" + (f" ± {error:.4f}" if math.isfinite(error) else ""))
+            by_label[label].append(f"{name} {_score(value)}" + (f" ± {_score(error)}" if math.isfinite(error) else ""))
     return aligned([[label, "  ".join(cells)] for label, cells in by_label.items()])
+
+
+def _score(value: float) -> str:
+    return format(value, ".4f" if abs(value) < 1e6 else ".3e")
 
 
 def write_csv(file: TextIO, rows: Iterable[dict[str, Any]], names: list[str]) -> None:

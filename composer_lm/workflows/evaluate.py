@@ -34,6 +34,7 @@ def evaluate(
     tasks: Sequence[str] | None = None,
     limit: int | None = None,
     num_fewshot: Sequence[int] | None = None,
+    chat: bool | None = False,
     out: str | None = None,
     which: str | None = None,
     **loading: Any,
@@ -43,9 +44,9 @@ def evaluate(
         raise InputError("There is nothing to score. Give --data SHARDS, or --tasks FILE.")
     if not data and (split or documents):
         raise InputError("--split and --documents are for shards. Give --data, or leave them out.")
-    if not tasks and (limit or num_fewshot or out):
-        raise InputError("--limit, --num-fewshot and --out are for benchmarks. Give --tasks, or leave them out.")
-    given = {name: value for name, value in (("limit", limit), ("num_fewshot", num_fewshot)) if value}
+    if not tasks and (limit or num_fewshot or chat or out):
+        raise InputError("--limit, --num-fewshot, --chat and --out are for benchmarks. Give --tasks, or omit them.")
+    given = {name: value for name, value in (("limit", limit), ("num_fewshot", num_fewshot), ("chat", chat)) if value}
     with Place("--tasks").blamed_for(ValueError):
         benchmarks = read_benchmarks([task.model_copy(update=given) for file in tasks or () for task in _tasks(file)])
     if data and (label := split or "val") in (benchmark.label for benchmark in benchmarks):

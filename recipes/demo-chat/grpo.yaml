@@ -8,5 +8,6 @@ run_dir: runs/demo-chat/seed-${seed}/${run_name}
 task: {max_new_tokens: 24}
 optimizer: {lr: 2.0e-4}
 global_train_batch_size: 32
-icl_tasks: ["${variables.benchmark}"]
+icl_tasks:
+  - {dataset_uri: "${variables.benchmark}", chat: true, do_normalization: false}
 icl_interval: 1dur

@@ -5,5 +5,6 @@ run_name: pretrain
 run_dir: runs/demo-chat/seed-${seed}/${run_name}
 model: {d_model: 128, n_layers: 3}
 max_duration: 400ba
-icl_tasks: ["${variables.benchmark}"]
+icl_tasks:
+  - {dataset_uri: "${variables.benchmark}", chat: true, do_normalization: false}
 icl_interval: 1dur

@@ -6,6 +6,7 @@ import torch
 from composer_lm.models.gpt.network import GPT
 from composer_lm.optim.muon import newton_schulz
 from data_tools.common.errors import Failure
+from tests import post_training as tiny
 from tests import runs
 from tests.composer_lm.optim.test_muon import orthogonalised
 from tests.gpu.settings import COMMON, EXACT, GPU, TORCH_DEVICE, only_on_a_gpu, relative_error, require
@@ -42,6 +43,16 @@ def test_muon_follows_the_cpu(shards):
     runs.train(shards, "cpu", *COMMON, muon)
     runs.train(shards, "run", *GPU, muon)
     assert runs.series("run", "train/loss") == pytest.approx(runs.series("cpu", "train/loss"), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("task", "make"), [(tiny.DPO, tiny.preferences), (tiny.GRPO, tiny.problems)], ids=["dpo", "grpo"]
+)
+def test_post_training_follows_the_cpu(task, make, tmp_path):
+    data, settings = tiny.write(tmp_path, make), [*task, *tiny.SGD, tiny.REWARDS, "max_duration=2ba"]
+    runs.train(data, "cpu", *COMMON, *settings)
+    runs.train(data, "run", *EXACT, *settings)
+    tiny.assert_close_runs("cpu", "run", tolerance=1e-4)
 
 
 @only_on_a_gpu

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle
 
 import xxhash
 
@@ -13,6 +14,7 @@ from composer_lm.recipe.benchmarks import IclTask, Kind, by_label
 from data_tools.common.errors import InputError
 
 _FOR_GENERATION = ("cot_delimiter", "early_stopping_criteria", "do_normalization", "generation_kwargs")
+_DELIMITERS = ("continuation_delimiter", "example_delimiter")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,19 @@ class Benchmark:
             before = self.task.prompt_string + "".join(text + self.task.example_delimiter for text in solved)
             written = (self._written(example, option) for option in range(len(example.options)))
             yield [_cut_before_space(before + context, continuation) for context, continuation in written]
+
+    def chats(self) -> Iterator[tuple[list[dict[str, str]], list[str]]]:
+        """For each example, the messages that ask it, and each option's answer."""
+        for number, example in enumerate(self.examples):
+            texts = [text for shot in self._shots_for(number) for text in self._said(shot, shot.gold)]
+            texts.append(self._said(example, 0)[0])
+            texts[0] = self.task.prompt_string + texts[0]
+            messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
+            yield messages, [self._said(example, option)[1] for option in range(len(example.options))]
+
+    def _said(self, example: Example, option: int) -> tuple[str, str]:
+        question = example.options[option][0].removeprefix("Question:").strip()
+        return self.task.question_prelimiter + question, self._written(example, option)[1].lstrip()
 
     def _written(self, example: Example, option: int) -> tuple[str, str]:
         """A line break or a space that the example has already is not doubled by the delimiter."""
@@ -92,6 +107,10 @@ def read_benchmarks(tasks: Sequence[IclTask]) -> list[Benchmark]:
         if shots >= len(members):
             where = f"The category '{name}' of {task.dataset_uri}" if name else task.dataset_uri
             raise InputError(f"{where} has {len(members)} examples, too few for {shots} solved ones before each.")
+        if task.chat and benchmark.kind in ("schema", "minimal_pairs"):
+            raise InputError(f"{label} is a {benchmark.kind} task and asks no question. Score it without `chat`.")
+        if task.chat and (unused := task.model_dump(include={*_DELIMITERS}, exclude_defaults=True)):
+            raise InputError(f"With `chat`, the template separates the turns of {label}. Remove {', '.join(unused)}.")
         if benchmark.kind != GENERATED and (
             unused := task.model_dump(include={*_FOR_GENERATION}, exclude_defaults=True)
         ):

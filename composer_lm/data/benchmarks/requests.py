@@ -10,6 +10,7 @@ from composer_lm.data.benchmarks.examples import GENERATED
 from composer_lm.data.benchmarks.prompts import Benchmark
 from data_tools.common.errors import InputError
 from data_tools.tokenizing.special_tokens import bos_id
+from data_tools.tokenizing.templates import ChatTemplate
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ def encode(benchmark: Benchmark, tokenizer: Any, context: int) -> Encoded:
 def _tokenized(benchmark: Benchmark, tokenizer: Any) -> Iterator[list[tuple[tuple[str, str], list[int], list[int]]]]:
     """For each example's options: the two texts, and their ids. The whole is tokenized, and cut after the context."""
     prompts, bos = benchmark.prompts(), bos_id(tokenizer)
+    if benchmark.task.chat:
+        prompts = _as_chats(benchmark, tokenizer)
     while some := list(islice(prompts, _EXAMPLES_AT_ONCE)):
         texts = list({text: None for options in some for one, other in options for text in (one, one + other)})
         ids = dict(zip(texts, tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"], strict=True))
@@ -80,6 +83,15 @@ def _tokenized(benchmark: Benchmark, tokenizer: Any) -> Iterator[list[tuple[tupl
                 ((one, other), begun(one) or [tokenizer.eos_token_id], ids[one + other][len(ids[one]) :])
                 for one, other in options
             ]
+
+
+def _as_chats(benchmark: Benchmark, tokenizer: Any) -> Iterator[list[tuple[str, str]]]:
+    if not tokenizer.chat_template:
+        raise InputError(f"The model has no chat template to ask {benchmark.label} in. Score it without `chat`.")
+    template = ChatTemplate(tokenizer)
+    for messages, answers in benchmark.chats():
+        asked = template.prompt(messages)
+        yield [(asked, answer) for answer in answers]
 
 
 def _windows(before: list[int], after: list[int], context: int, option: int) -> Iterator[Request]:

@@ -20,11 +20,12 @@ from composer_lm.models.mpt.config import MPTConfig
 from composer_lm.models.probes import can_branch
 from composer_lm.recipe.benchmarks import IclTask
 from composer_lm.workflows.evaluate import score_benchmarks
+from data_tools.common.errors import InputError
 from data_tools.tokenizing.tokenizer import load_tokenizer
 from data_tools.tokenizing.vocabularies import byte_tokenizer
 from tests import benchmark_files
 from tests.benchmark_files import log_likelihood, rows_of
-from tests.chats import chat_tokenizer, write_rows
+from tests.chats import assistant, chat_tokenizer, user, write_rows
 from tests.composer_lm.models import tiny
 
 
@@ -124,6 +125,20 @@ def test_one_long_answer_does_not_cut_the_other_prompts():
 def test_eval_refuses_a_task_before_it_loads_the_model(name, text, message, capsys):
     Path(name).write_text(text)
     assert main(["eval", "absent", "--data", "absent", "--tasks", name]) == 2 and message in capsys.readouterr().err
+
+
+def test_chat_asks_in_the_template_with_solved_examples_as_earlier_exchanges():
+    rows, tokenizer = [{"question": f"q{n}?", "answer": f"a{n}"} for n in range(2)], chat_tokenizer()
+    encoded = encode(benchmarks(rows, chat=True, num_fewshot=1, prompt_string="Say: ")[0], tokenizer, 200)
+    chat = [user("Say: q1?"), assistant("a1"), user("q0?")]
+    assert encoded.prompts[0] == tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+    assert encoded.option_bytes == [2, 2]
+    with pytest.raises(InputError, match="no chat template"):
+        encode(benchmarks(rows, chat=True)[0], byte_tokenizer(), 200)
+    with pytest.raises(InputError, match="example_delimiter"):
+        benchmarks(rows, chat=True, example_delimiter="--")
+    with pytest.raises(InputError, match="asks no question"):
+        benchmarks(rows_of("pairs"), chat=True)
 
 
 def test_generated_answers_are_greedy_and_categories_have_their_own_scores():
