@@ -11,7 +11,13 @@ from composer_lm.report.chart import DASHES, Line, Mark, line_chart
 from composer_lm.report.groups import Runs
 from composer_lm.report.history import AXES, History
 
-_HEADLINES = {"lr": "Learning rate", "throughput/tokens_per_sec": "Tokens per second", "grad_norm": "Gradient norm"}
+_HEADLINES = {
+    "train/reward": "Reward",
+    "train/reward_margin": "Reward margin",
+    "lr": "Learning rate",
+    "throughput/tokens_per_sec": "Tokens per second",
+    "grad_norm": "Gradient norm",
+}
 _BENCHMARK_SCORES = ("acc", "acc_norm", "exact_match", "centred_mean", "bits_per_byte")
 _MOST_CHARTS = 60
 
@@ -47,7 +53,7 @@ class Curves:
         placed = {
             *self.losses,
             *_HEADLINES,
-            *self._benchmarks(),
+            *self.benchmarks,
             *(name for n in self._streams().values() for name in n),
         }
         names = [name for name in self.names if name not in placed and not re.search("_stderr$|^time/trained", name)]
@@ -62,13 +68,14 @@ class Curves:
         charts = list(self._charts(f"Loss, by {axis}", self.losses, axis, is_wide=True))
         charts += [chart for name, title in _HEADLINES.items() for chart in self._charts(title, [name], axis)]
         yield _grid(charts)
-        if benchmarks := self._benchmarks()[:_MOST_CHARTS]:
+        if benchmarks := self.benchmarks[:_MOST_CHARTS]:
             yield f"<h2>Benchmarks</h2>{_grid([c for name in benchmarks for c in self._charts(name, [name], axis)])}"
         if streams := self._streams():
             charts = [c for title, names in streams.items() for c in self._charts(title, names, axis, is_wide=True)]
             yield f"<h2>Streams</h2>{_grid(charts)}"
 
-    def _benchmarks(self) -> list[str]:
+    @property
+    def benchmarks(self) -> list[str]:
         names = self.names
         return [name for name in names if name.rpartition("/")[2] in _BENCHMARK_SCORES and f"{name}_stderr" in names]
 

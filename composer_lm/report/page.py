@@ -25,6 +25,7 @@ def write_report(folders: list[Path], out: Path) -> None:
     names = _names(runs, curves.experiments)
     body = [
         _overview(runs, names, curves.losses),
+        *_benchmark_scores(runs, names, curves.benchmarks),
         *_over_seeds(runs, curves.experiments),
         *_charts(curves),
         *_events(runs, names),
@@ -64,6 +65,15 @@ def _overview(runs: Runs, names: list[Markup], losses: list[str]) -> str:
         rows.append([name, run.status, *facts, *latest, *scores, *([best.get("step")] if monitored else [])])
     headings = [*(f"Best {metric}" for metric in monitored), *(["At step"] if monitored else [])]
     return table(["Run", "Status", "Steps", "Tokens", "Parameters", "FLOPs", *losses, *headings], rows)
+
+
+def _benchmark_scores(runs: Runs, names: list[Markup], metrics: list[str]) -> Iterator[str]:
+    def latest(run: History, metric: str) -> str | None:
+        found = [run.metrics[name][1][-1] for name in (metric, f"{metric}_stderr") if name in run.metrics]
+        return " ± ".join(f"{value:.4f}" for value in found) or None
+
+    if rows := [[metric, *(latest(run, metric) for run in runs.values())] for metric in metrics]:
+        yield f"<h2>Latest benchmark scores, with standard errors</h2>{table(['Score', *names], rows)}"
 
 
 def _over_seeds(runs: Runs, experiments: dict[str, Runs]) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -53,21 +52,30 @@ def answer(
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Corpus.find({"train": [inputs]}, options, lambda _: False, Path(scratch))
         refuse_as_output(out, model, [source.name for sources in corpus.sources.values() for source in sources])
-        rows = Counter(row.has_answer for row in prompt_rows(corpus, chat))  # so a bad one is found before the model
-        if not rows:
+        total = _count(prompt_rows(corpus, chat)) * count  # so a bad row is found before the model is loaded
+        if not total:
             raise InputError(f'{inputs} holds no prompts. Give rows such as {{"prompt": "Once upon a time"}}.')
-        if rows[True]:
-            log.warning(f"Chats that end with an answer, which the model is not shown, but writes anew: {rows[True]:,}")
         Store(out.rpartition("/")[0] or ".").check_writable()
         writer = _Writer(load_writer(model, **loading or {}), count, stop, batch_size, sampling)
         for row in prompt_rows(corpus, chat):  # and one that the tokenizer refuses before any is answered
             writer.ids(row)
-        written = tqdm(writer.rows(prompt_rows(corpus, chat)), "Writing", rows.total() * count, False, disable=None)
+        written = tqdm(writer.rows(prompt_rows(corpus, chat)), "Writing", total, False, disable=None)
         with Path(scratch, "out").open("w", encoding="utf-8", newline="") as file:
             write_jsonl(file, written)
         Store(out).upload(Path(scratch, "out"))
     writer.report()
-    return rows.total() * count
+    return total
+
+
+def _count(rows: Iterator[PromptRow]) -> int:
+    total = answered = empty = 0
+    for row in rows:
+        total, answered, empty = total + 1, answered + row.has_answer, empty + (not row.prompt)
+    if answered:
+        log.warning(f"Chats that end with an answer, which the model is not shown, but writes anew: {answered:,}")
+    if empty:
+        log.warning(f"Empty prompts, for which the model writes a text from its beginning: {empty:,}")
+    return total
 
 
 class _Writer:

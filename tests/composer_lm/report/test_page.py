@@ -52,6 +52,7 @@ def test_seeds_share_a_line_and_a_band_and_no_two_lines_of_a_chart_look_alike():
         write_run(name, [{"step": step, **scores} for step in (1, 2)], seed=seed, optimizer={"lr": rate})
     page = reported(*map(Path, ("a1", "a2", "b")))
     assert {"a*: set5/loss, 2 seeds at 2: 1.5", "b: set5/loss at 2: 2", "Benchmarks", "Streams"} <= set(page.texts)
+    assert page.after("piqa/acc", 3) == ["0.5000 ± 0.1000"] * 3
     charts = Path("report.html").read_text().split("<figure")[1:]
     styles = [re.findall('<g class="line (.*?)"', chart) for chart in charts]
     assert sum(map(len, styles)) == 16 and all(len(set(each)) == len(each) for each in styles)
