@@ -54,6 +54,6 @@ def change(run_dir, model):
 def assert_close_runs(one, other, tolerance=1e-5):
     for ours, theirs in zip(runs.results(one), runs.results(other), strict=True):
         if ours["step"] == 1:  # every margin is still 0, so rounding decides its sign
-            ours["train/preference_accuracy"] = theirs["train/preference_accuracy"] = None
+            ours["train/preference_accuracy"] = theirs["train/preference_accuracy"] = 0
         assert ours == pytest.approx(theirs, rel=10 * tolerance, abs=tolerance)
     torch.testing.assert_close(runs.weights(one), runs.weights(other), rtol=0, atol=tolerance)

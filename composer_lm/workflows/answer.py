@@ -17,7 +17,6 @@ from composer_lm.workflows.prompt_files import PromptRow, prompt_rows
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
 from data_tools.inputs.corpus import Corpus
-from data_tools.inputs.formats import format_by_name
 from data_tools.inputs.options import ReadOptions
 from data_tools.tokenizing.special_tokens import bos_id
 from data_tools.tokenizing.templates import ChatTemplate
@@ -48,9 +47,8 @@ def answer(
     if sampling.get("temperature") == 0 and count > 1:
         raise InputError("At temperature 0 every completion of a prompt is the same. Raise --temperature.")
     refuse_as_output(out, model, [inputs])
-    options = ReadOptions(split_on="lines" if format_by_name(inputs) == "text" else None)
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = Corpus.find({"train": [inputs]}, options, lambda _: False, Path(scratch))
+        corpus = Corpus.find({"train": [inputs]}, ReadOptions(), lambda _: False, Path(scratch))
         refuse_as_output(out, model, [source.name for sources in corpus.sources.values() for source in sources])
         total = _count(prompt_rows(corpus, chat)) * count  # so a bad row is found before the model is loaded
         if not total:

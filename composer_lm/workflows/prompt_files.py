@@ -30,7 +30,8 @@ def prompt_rows(corpus: Corpus, chat: bool) -> Iterator[PromptRow]:
         if source.format == "tokens":
             raise InputError(f"{source.name} holds token ids. Give JSONL, with `prompt` or `messages` in each row.")
         if source.format == "text":
-            lines = ("".join(texts(record)) for _, record in replace(corpus, sources={"train": [source]}).documents())
+            by_line = replace(corpus, sources={"train": [source]}, options=replace(corpus.options, split_on="lines"))
+            lines = ("".join(texts(record)) for _, record in by_line.documents())
             rows = ((f"prompt {number}", {"prompt": line}) for number, line in enumerate(filter(str.strip, lines), 1))
         else:
             rows = read_rows(replace(source, loads_all_columns=True), corpus.options)

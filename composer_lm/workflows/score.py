@@ -40,8 +40,9 @@ def score_shards(load: Callable[[], Trained], model: str, data: str, split: str,
     keep_freed_memory()
     trained = load()
     check_data(source, trained.labels, getattr(getattr(trained.network, "options", None), "text_pairs", None))
-    scorer = _own_task(trained, source) or task_of(trained.network, trained.tokenizer)
-    batches = _documents(trained, data, split) if documents else _rows(trained, source, model, scorer)
+    own = _own_task(trained, source)
+    scorer = own or task_of(trained.network, trained.tokenizer)
+    batches = _documents(trained, data, split) if documents else _rows(trained, source, model, scorer, bool(own))
 
     from composer_lm.distributed.devices import fastest_device
     from composer_lm.evals.evaluator import score_batches
@@ -71,7 +72,7 @@ def _own_task(trained: Trained, source: Source) -> Any:
     return None
 
 
-def _rows(trained: Trained, source: Source, name: str, task: Any) -> Iterable[Any]:
+def _rows(trained: Trained, source: Source, name: str, task: Any, is_own_task: bool) -> Iterable[Any]:
     try:
         source.check_tokenizer(fingerprint(trained.tokenizer), f"that of {name}")
     except InputError as error:
@@ -85,7 +86,7 @@ def _rows(trained: Trained, source: Source, name: str, task: Any) -> Iterable[An
 
     seq_len = min(trained.network.max_seq_len, source.manifest.seq_len)
     shards, context = Shards(Mixture.of(source)), trained.network.max_seq_len
-    isolate = source.manifest.kind != "labelled" and _isolates(trained, source)
+    isolate = source.manifest.kind != "labelled" and (is_own_task or _isolates(trained, source))
     sequences = task.sequences(shards, context, isolate=isolate, labels=trained.labels, tokenizer=trained.tokenizer)
     return BatchLoader(sequences, max(1, _TOKENS_PER_BATCH // seq_len), World())
 

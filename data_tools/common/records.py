@@ -64,7 +64,22 @@ class Preference:
 
     @property
     def is_tie(self) -> bool:
-        return [text.strip() for text in texts(self.chosen)] == [text.strip() for text in texts(self.rejected)]
+        """White space at the end of a text does not count."""
+        return _trimmed(self.chosen) == _trimmed(self.rejected)
+
+    @property
+    def prompt(self) -> str:
+        if isinstance(self.chosen, Pair):
+            return self.chosen.prompt
+        chat = Conversation.of(self.chosen)
+        return "".join(strings_in([message["content"] for message in chat.messages[: min(chat.scored, default=-1)]]))
+
+
+def _trimmed(side: AnyDialogue) -> list[Any]:
+    if isinstance(side, Pair):
+        return [text.rstrip() for text in side]
+    messages = Conversation.of(side).messages
+    return [message | {"content": str(message["content"]).rstrip()} for message in messages]
 
 
 Answered = AnyDialogue | Preference  # the records that are never cut

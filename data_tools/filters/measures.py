@@ -23,8 +23,7 @@ class Measured(NamedTuple):
 def measure(split: str, record: Record) -> Measured:
     if isinstance(record, Preference):  # all the pairs of one prompt share a split
         chosen, rejected = (measure(split, side) for side in (record.chosen, record.rejected))
-        prompt = "".join(list(texts(record.chosen))[:-1])
-        both, lot = xxhash.xxh3_128_digest(chosen.digest + rejected.digest), measure(split, prompt).lot
+        both, lot = xxhash.xxh3_128_digest(chosen.digest + rejected.digest), measure(split, record.prompt).lot
         return Measured(split, record, 1, both, chosen.bytes + rejected.bytes, lot)
     digest, text_hash = xxhash.xxh3_128(), xxhash.xxh64(seed=SEED)
     size = length = 0

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from data_tools.common.errors import Unusable
 from data_tools.common.records import AnyDialogue, Conversation, Pair
-from data_tools.inputs.messages import Turn, is_false, read_messages, read_tools
+from data_tools.inputs.messages import Turn, is_false, is_message, read_messages, read_tools
 from data_tools.inputs.values import FieldUse, Values, as_json, as_text, normalized, text_of, value_of
 
 # Which pairs of texts are read as a user's turn and the answer to it. The others are one text that continues another.
@@ -14,9 +14,9 @@ ChatPairs = Literal["none", "questions", "all"]
 
 QUESTIONS = ("instruction", "question", "query")
 _CONTEXTS = ("input", "context")  # what a question is about, as in Alpaca and Dolly
-_SYSTEMS = ("system", "system_prompt")
+SYSTEMS = ("system", "system_prompt")
 _VERDICTS = ("label", "kto_tag", "weight")
-COMPANIONS = (*_CONTEXTS, *_SYSTEMS, *_VERDICTS, "tools", "functions", "history", "documents", "chat_template_kwargs")
+COMPANIONS = (*_CONTEXTS, *SYSTEMS, *_VERDICTS, "tools", "functions", "history", "documents", "chat_template_kwargs")
 _MESSAGES = re.compile(r'\[?\s*\{\s*"(role|content|from|value)"')
 
 Turns = list[tuple[Turn, bool]]  # each message, and whether it is to be learned
@@ -70,7 +70,7 @@ class DialogueReader:
         return Conversation(tuple(message for message, _ in turns), wanted, self.variables(values)).simplified()
 
     def _with_system(self, turns: Turns, values: Values) -> Turns:
-        system = self.use.optional(values, *_SYSTEMS)
+        system = self.use.optional(values, *SYSTEMS)
         if system and turns[0][0]["role"] != "system":
             turns = [(_said("system", as_text("system", system)), False), *turns]
         elif system and turns[0][0]["content"] != system:
@@ -128,7 +128,7 @@ def parsed(half: Any) -> Any:
         value = as_json("", half, "")
     except Unusable:
         return half
-    return value if isinstance(value, list) or value.keys() in ({"role", "content"}, {"from", "value"}) else half
+    return value if any(map(is_message, value if isinstance(value, list) else [value])) else half
 
 
 def _answered(prompt: Turns, name: str, answer: Any) -> Turns:

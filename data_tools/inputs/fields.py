@@ -146,8 +146,10 @@ def _choose_columns(values: Values, options: ReadOptions, reading: RowReading, w
     dialogues = DialogueReader(reading.use, reading.chat_pairs)
     ways = _ways_to_read(values, options, dialogues, where)
     finds_preferences = reading.finds_preferences and not (options.label_field or _named(options))
-    if finds_preferences and (preference := _as_preference(values, options, PreferenceReader(dialogues), where)):
-        for flags in (flags for flags, way in ways.items() if flags and way.args[-1] not in preference.args):
+    preference = _as_preference(values, options, PreferenceReader(dialogues), where) if finds_preferences else None
+    others = [flags for flags, way in ways.items() if flags and preference and way.args[-1] not in preference.args]
+    if preference and (not others or _can_read(preference, values)):
+        for flags in others:
             reading.use.warn(f"The rows are read as preference pairs. To fine-tune on them instead, give {flags}.")
         ways = {"": preference}
     if len(ways) > 1:
@@ -156,6 +158,14 @@ def _choose_columns(values: Values, options: ReadOptions, reading: RowReading, w
         reading.use.read(*way.args)
         return way
     return None
+
+
+def _can_read(way: partial, values: Values) -> bool:
+    try:
+        way(values)
+    except Unusable:
+        return False
+    return True
 
 
 def _as_preference(values: Values, options: ReadOptions, reader: PreferenceReader, where: str) -> partial | None:

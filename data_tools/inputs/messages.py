@@ -23,6 +23,14 @@ def is_false(label: Any) -> bool:
     return str(label).strip().lower() in ("false", "0", "0.0")
 
 
+def is_message(value: Any) -> bool:
+    """Whether it has a speaker that chats have, and something that is said."""
+    if not isinstance(value, dict) or not value.keys() & {"content", "value", "tool_calls", "function_call"}:
+        return False
+    role = str(value.get("from") or value.get("role")).strip().lower()
+    return role in ("system", "user", "assistant", "tool", *_ROLES, *_CALLING_ROLES)
+
+
 def read_messages(name: str, given: Any) -> list[tuple[Turn, bool]]:
     """Each message of a field, and whether it is to be learned."""
     turns = as_json(name, given, "list of messages")

@@ -44,6 +44,10 @@ CHATS = {
     ),
     "orca": ({"System": "Be brief.", "Question": "Tide?"} | sides(str), [SYSTEM, ASKED[2]]),
     "hh": (sides(lambda text: f"{TRANSCRIPT} {text}"), ASKED),
+    "hh, with a prompt": ({"prompt": TRANSCRIPT} | sides(" {}".format), ASKED),
+    "argilla": ({"system": "Be brief.", "input": "Tide?"} | sides(str), [SYSTEM, ASKED[2]]),
+    "context": ({"context": ASKED} | sides(assistant), ASKED),
+    "answered already": ({"messages": [*ASKED, assistant("High tide")]} | sides(str), ASKED),
     "hh, trimmed": (sides(lambda text: f"{TRANSCRIPT} {text}".strip().replace("\n", "\r\n")), ASKED),
 }
 
@@ -127,6 +131,47 @@ def test_the_pairs_of_one_prompt_share_a_split(masks, out):
     assert not {row["rejected"] for row in train} & {row["rejected"] for row in val}
 
 
+def test_reasoning_does_not_part_a_prompts_pairs_and_a_calls_arguments_tell_answers_apart(masks, out):
+    def calling(number):
+        return assistant("") | {
+            "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"x": number}}}]
+        }
+
+    rows = [
+        {"prompt": [user(str(n // 3))], "chosen": calling(n) | {"reasoning_content": str(n)}, "rejected": calling(-1)}
+        for n in range(60)
+    ]
+    rows.append({"prompt": [user("0")], "chosen": calling(1), "rejected": calling(-1)})
+    train = masks(rows, val_fraction=0.3, seq_len=400, chat_template="chatml")
+    val = list(read_masks(str(out), "val"))
+    assert val and len(train) + len(val) == len(rows)
+    assert not {row["rejected"] for row in train} & {row["rejected"] for row in val}
+
+
+def test_a_prompt_that_is_only_guessed_beside_other_columns_is_warned_of(masks, caplog):
+    masks([{"task": "2+2?"} | sides("It is {}".format)])
+    assert "If another column holds it" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "answer", ['[{"value": "Paris"}]', '{"from": "Alice", "value": "30"}', '[\n {"role": "CEO", "content": "Al"}]']
+)
+def test_an_answer_in_json_that_is_no_message_stays_text(answer, masks):
+    assert masks([{"prompt": "Extract: ", "response": answer}])[0]["targets"] == [answer + EOS]
+
+
+@pytest.mark.parametrize(
+    ("row", "kind"),
+    [
+        ({"text": "Hello", "chosen": "yes", "rejected": "no"}, "text"),
+        ({"prompt": "Hi ", "response": "Ho", "chosen": None, "rejected": None}, "dialogue"),
+    ],
+)
+def test_columns_that_hold_no_preference_leave_a_row_what_it_is(row, kind, tmp_path, out):
+    rows = write_rows(tmp_path / "rows.jsonl", [row])
+    assert convert([rows], str(out), tokenizer="bytes", seq_len=16, val_fraction=0).kind == kind
+
+
 def test_named_columns_are_read_as_a_plain_pair(masks, caplog):
     row = {"instruction": "Hi", "output": "x"} | sides(str)
     masks([row])
@@ -141,6 +186,8 @@ def test_named_columns_are_read_as_a_plain_pair(masks, caplog):
     ("row", "flags", "message"),
     [
         ({"chosen": "a", "rejected": "b"}, {}, "line 1: it has no prompt"),
+        ({"asked": ASKED} | sides(assistant), {}, "has no prompt"),
+        ({"messages": [*ASKED, assistant("Low")]} | sides(str), {}, "ends with an answer"),
         ({"prompt": "Hi", "chosen": "a", "rejected": None}, {}, "'rejected' is null"),
         ({"chosen": whole("a"), "rejected": [user("Ho"), assistant("b")]}, {}, "same prompt"),
         ({"chosen": whole("a"), "rejected": ASKED}, {}, "do not differ in an answer"),

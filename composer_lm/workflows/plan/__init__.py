@@ -17,6 +17,7 @@ from composer_lm.recipe.durations import Duration, Interval, Period, Steps, Wall
 from composer_lm.recipe.loading import load_recipe
 from composer_lm.recipe.schema import Recipe
 from composer_lm.recipe.secrets import without_secrets
+from composer_lm.tasks.choice import POST_TRAINING
 from composer_lm.training.job import Job
 from composer_lm.training.run_order import RunOrder
 from composer_lm.workflows.plan.absent_data import absent_shards, assumed_job, job_on_text, without_text_evaluation
@@ -61,6 +62,11 @@ def plan(
         assumptions.append("The streams count as one dataset, so their shares are neither shown nor checked.")
     if "seq_length_warmup" in recipe.algorithms:
         assumptions.append("Tokens and FLOPs count whole rows. With seq_length_warmup the run takes fewer.")
+    if job.task.name in POST_TRAINING:
+        assumptions.append(
+            f"Tokens and FLOPs count the shards' whole rows. '{job.task.name}' trains on answers of their own lengths, "
+            "and makes further passes without gradients."
+        )
     from composer_lm.models.network import weights_in
     from composer_lm.training.components import check_job
 

@@ -33,7 +33,7 @@ def trained(pairs, tmp_path_factory):
 def summed(model, tokenizer, prompt, answer):
     """An answer's log-probability, and its tokens."""
     start = len(tokenizer.encode(prompt))
-    ids = torch.tensor([tokenizer.encode(prompt + answer) + [tokenizer.eos_token_id]])
+    ids = torch.tensor([[*tokenizer.encode(prompt + answer), tokenizer.eos_token_id]])
     return -F.cross_entropy(model(ids).logits[0, start - 1 : -1], ids[0, start:], reduction="sum"), ids.size(1) - start
 
 

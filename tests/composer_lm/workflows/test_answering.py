@@ -72,6 +72,7 @@ def test_each_row_comes_back_with_its_completion(model, capsys):
         ("in.json", '[{"prompt": "a"},\n {"prompt": "b c"}]'),
         ("in.csv", "id;prompt\r\n1;a\r\n2;b c\r\n"),
         ("in.txt", "a\r\n\r\nb c\r\n"),
+        ("prompts", "a\nb c"),
     ],
 )
 def test_a_file_as_people_save_it_gives_the_same_completions(model, name, content):
