@@ -15,11 +15,14 @@ from trl import DPOConfig, DPOTrainer
 def main() -> None:
     name, pairs, out, settings = sys.argv[1:]
     common = {"use_cpu": True, "bf16": False, "save_strategy": "no", "report_to": "none", "logging_steps": 1}
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    model.get_input_embeddings().padding_idx = None  # or that token's row gets no gradient, though it ends each turn
+    tokenizer.pad_token = tokenizer.eos_token
     trainer = DPOTrainer(
-        AutoModelForCausalLM.from_pretrained(name),
+        model,
         args=DPOConfig(out, **common, **json.loads(settings)),
         train_dataset=Dataset.from_list(json.loads(Path(pairs).read_text())),
-        processing_class=AutoTokenizer.from_pretrained(name, pad_token=AutoTokenizer.from_pretrained(name).eos_token),
+        processing_class=tokenizer,
     )
     trainer.train()
     trainer.model.save_pretrained(out)
