@@ -87,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preferences")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--pairs", type=int, default=96, help="0 compares only the gradients")
+    parser.add_argument("--pairs", type=int, default=64, help="0 compares only the gradients")
     args = parser.parse_args()
     print(f"{args.model} on {hardware()}")
     with tempfile.TemporaryDirectory() as scratch:
