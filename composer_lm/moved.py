@@ -77,7 +77,7 @@ _MOVED = {
     "models.mpt_stock": "models.mpt.export",
     "models.mpt_stock:to_stock": "models.mpt.export:to_hf",
     "models.network:plain_name": "distributed.wrappers",
-    "models.sampling": "models.generation",
+    "models.sampling:encode_prompt sample": "models.generation",
     "models.scoring": "evals.evaluator",
     "models.stock": "models.gpt.export",
     "models.stock:to_stock": "models.gpt.export:to_hf",

@@ -88,8 +88,8 @@ SHAPES = {
         [*HELLO, user("?"), assistant("!")],
         ["!"],
     ),
-    "preference": (
-        {"conversations": sharegpt(("human", "Hi")), "chosen": sharegpt(("gpt", "Hello"))[0], "rejected": "No"},
+    "preference without its rejected answer": (
+        {"conversations": sharegpt(("human", "Hi")), "chosen": sharegpt(("gpt", "Hello"))[0]},
         HELLO,
         ["Hello"],
     ),

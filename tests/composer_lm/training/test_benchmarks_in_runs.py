@@ -47,6 +47,7 @@ def test_early_stopping_counts_only_its_own_metrics_evaluations(shards, tasks, c
 
 
 def test_a_run_that_is_stopped_within_a_benchmark_resumes_exactly(shards, tasks, monkeypatch):
+    monkeypatch.setattr("composer_lm.evals.benchmarks.scoring._ANSWERS_AT_ONCE", 1)
     score_part = Scoring.score_part
     with monkeypatch.context() as patches, pytest.raises(Preempted):
         patches.setattr(Scoring, "score_part", lambda self, part: (score_part(self, part), part and preempt(None)))
