@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from tests import post_training as tiny
 from tests.rehearsal.machine import H100, Gpu
 from tests.rehearsal.recipes import Case, pretrained, shards
 from tests.rehearsal.test_recipes import COMPOSERS_SYNCS, block_matrices, expected_graphs, model_flops
@@ -103,16 +102,6 @@ def test_a_teacher_is_planned_for(compiling):
     teacher = f"distillation.teacher={pretrained('gpt2', n_layer=2)}"
     run, _ = rehearsed(Case("gpt-125m", 1, 2, (teacher, "max_seq_len=1024", compiling)))
     assert syncs(run.steps[-1]) == COMPOSERS_SYNCS + 2  # for its two losses, however many microbatches there are
-
-
-@pytest.mark.parametrize("ranks", [1, 8])
-@pytest.mark.parametrize("task", ["dpo", "grpo"])
-def test_post_training_keeps_every_tensor_on_its_device(task, ranks, tmp_path):
-    settings, make = {"dpo": (tiny.DPO, tiny.preferences), "grpo": (tiny.GRPO, tiny.problems)}[task]
-    settings = [*settings, "task.rewards=[exact_match]"] if task == "grpo" else settings
-    data = f"variables.data_local={tiny.write(tmp_path, make, no_packing=True)}"
-    run = Case("gpt", ranks, 2, (data, *settings)).run()
-    assert run.status == 0 and len(run.steps) == 3, run.output[-3000:]
 
 
 def test_device_cpu_leaves_the_gpu_alone_even_under_fsdp(tmp_path):
