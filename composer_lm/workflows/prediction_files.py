@@ -41,7 +41,7 @@ def _table_rows(source: Source, corpus: Corpus) -> Iterator[InputRow]:
     rows, again = tee(chain([first], rows))
     for record, row in zip(records_of(again, source.name, options, reading), rows, strict=True):
         if isinstance(record, BadRecord):
-            raise InputError(f"{source.name}, {record.place}: {record.cause}. {record.mend}.")
+            raise InputError(record.message(source.name))
         assert not isinstance(row, BadRecord)
         found, values = _texts(record, source), row[1]
         others = {name: value for name, value in values.items() if not reading.use.has_read(name)}

@@ -37,11 +37,11 @@ def prompt_rows(corpus: Corpus, chat: bool) -> Iterator[PromptRow]:
             rows = read_rows(replace(source, loads_all_columns=True), corpus.options)
         for row in rows:
             if isinstance(row, BadRecord):
-                raise InputError(f"{source.name}, {row.place}: {row.cause}. {row.mend}.")
+                raise InputError(row.message(source.name))
             try:
                 yield _prompt_row(f"{source.name}, {row[0]}", row[1], chat)
             except Unusable as error:
-                raise InputError(f"{source.name}, {row[0]}: {error.cause}. {error.fix}.") from None
+                raise InputError(BadRecord(row[0], error.cause, error.fix).message(source.name)) from None
 
 
 def _prompt_row(place: str, fields: Values, chat: bool) -> PromptRow:

@@ -20,7 +20,7 @@ class NotText(InputError):
     """A file that cannot be decoded."""
 
     def __init__(self, source: Source, bad: BadRecord) -> None:
-        super().__init__(f"{source.name}, {bad.place}: {bad.cause}. {bad.mend}.")
+        super().__init__(bad.message(source.name))
         self.bad = bad
 
 

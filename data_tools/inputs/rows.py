@@ -17,3 +17,6 @@ class BadRecord(NamedTuple):
     place: str
     cause: str
     mend: str = "Fix or remove it"  # the fix, for the message
+
+    def message(self, file: str) -> str:
+        return f"{file}, {self.place}: {self.cause}. {self.mend}."

@@ -115,7 +115,7 @@ class Examples:
                 continue
             for record in records_of([(f"example {number}", row)], self._name, ReadOptions(), reading):
                 if isinstance(record, BadRecord):
-                    raise InputError(f"{self._name}, {record.place}: {record.cause}. {record.mend}.")
+                    raise InputError(record.message(self._name))
                 yield record
 
     def _prepared(self, row: dict[str, Any], number: int) -> dict[str, Any]:
