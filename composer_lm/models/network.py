@@ -2,13 +2,14 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -212,6 +213,20 @@ class Network(Trainable):
         model.save_pretrained(folder)
         generation.to_json_file(folder / "generation_config.json")
         return type(model).__name__
+
+
+@contextmanager
+def evaluating(network: Network) -> Iterator[None]:
+    """No dropout and no gradients."""
+    was_training = network.training
+    try:
+        if was_training:
+            network.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        if was_training:
+            network.train()
 
 
 def target_log_probs(logits: Tensor, targets: Tensor) -> Tensor:

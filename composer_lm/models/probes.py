@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lm.models.network import Network
+from composer_lm.models.network import Network, evaluating
 from composer_lm.models.ops.attention import branching
 from data_tools.common.errors import InputError
 
@@ -79,22 +79,18 @@ def can_branch(network: Network, device: str) -> bool:
     return distance(packed, beside_others) <= _rounding(alone) / 100 and agree(packed, alone)
 
 
-@torch.no_grad()
 def is_cache_exact(network: Network, cache: Any) -> bool:
     """Whether a text that is continued token by token, past every window, has the logits that it has as a whole."""
-    was_training = network.training
-    with network.narrow_windows() as widest:
+    with evaluating(network), network.narrow_windows() as widest:
         ids = random_documents(network, min(widest + 4, network.max_seq_len))[0][:1].to(
             next(network.parameters()).device
         )
         pieces = ids.tensor_split(list(range(max(1, ids.size(1) - _SHORT), ids.size(1))), dim=1)
         try:
-            whole = network.eval().logits(ids)
+            whole = network.logits(ids)
             return agree(whole, torch.cat([network.logits(piece, cache) for piece in pieces], 1))
         except FAILURES:
             return False
-        finally:
-            network.train(was_training)
 
 
 def random_documents(network: Network, *lengths: int) -> tuple[Tensor, ...]:

@@ -16,8 +16,8 @@ from composer_lm.distributed.collectives import Ranks
 from composer_lm.models.generation.cache import BatchCache
 from composer_lm.models.generation.prompts import check_prompt, latest
 from composer_lm.models.generation.sampling import Sampling
-from composer_lm.models.generation.single import continuation, evaluating
-from composer_lm.models.network import Network
+from composer_lm.models.generation.single import continuation
+from composer_lm.models.network import Network, evaluating
 from composer_lm.models.ops.matmul import faster_products
 from composer_lm.models.probes import FAILURES, agree, random_documents
 

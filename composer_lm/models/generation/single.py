@@ -1,7 +1,6 @@
 """Generating one sequence, token by token, with the network's own cache. That works for every network."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice, takewhile
 
@@ -10,7 +9,7 @@ from torch import Generator, Tensor
 
 from composer_lm.models.generation.prompts import check_prompt, latest
 from composer_lm.models.generation.sampling import Sampling
-from composer_lm.models.network import Network
+from composer_lm.models.network import Network, evaluating
 
 
 def sample(
@@ -52,20 +51,6 @@ def continuation(
         yield token
         text.append(token)
         room, unread = room - len(unread), [token]
-
-
-@contextmanager
-def evaluating(network: Network) -> Iterator[None]:
-    """No dropout and no gradients."""
-    was_training = network.training
-    try:
-        if was_training:
-            network.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        if was_training:
-            network.train()
 
 
 def _choose(sampling: Sampling, generator: Generator, logits: Tensor) -> int:

@@ -40,7 +40,7 @@ def head_loss(
     """
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    dtype = _product_dtype(weight, device)
     if chunk_size is None:
         chunk_size = chunk_positions(len(weight), device)
     with torch.autocast(device, enabled=False):
@@ -60,7 +60,7 @@ def head_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor
     is_scored, device = targets.flatten() != IGNORE, hidden.device.type
     is_scored[0] = True  # so that there is always one, and the head always has a gradient
     places = is_scored.nonzero()[:, 0]
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    dtype = _product_dtype(weight, device)
     with torch.autocast(device, enabled=False):
         found = _HeadLogProbs.apply(hidden.flatten(0, -2)[places], weight, bias, targets.flatten()[places], dtype)
     return found.new_zeros(targets.numel()).index_put((places,), found).view_as(targets)
@@ -226,6 +226,10 @@ class _HeadLogProbs(torch.autograd.Function):
                 if d_bias is not None:
                     d_bias[tokens] += real.sum(0, dtype=torch.float32)
         return d_hidden, d_weight, d_bias, None, None
+
+
+def _product_dtype(weight: Tensor, device: str) -> torch.dtype:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 def _gain(dtype: torch.dtype) -> float:
