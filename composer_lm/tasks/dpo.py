@@ -92,7 +92,8 @@ class DPO(PostTraining):
             for batch in run.read(data, "Scoring the pairs with the starting model"):
                 with faster_products():
                     columns = batch["source"], batch["row"], self._log_probs(batch)
-                found.append([column.cpu()[batch["real"].cpu()] for column in columns])
+                is_real = batch["real"].cpu()
+                found.append([column.cpu()[is_real] for column in columns])
         self.reshard()
         for sources, rows, scores in self.ranks.each(lambda: list(map(torch.cat, zip(*found, strict=True)))):
             for key, table in reference.items():

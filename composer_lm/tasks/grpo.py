@@ -181,8 +181,9 @@ class GRPO(PostTraining):
         def reward() -> None:
             for number, (_, prompt, answer) in enumerate(problems):
                 asked = self.tokenizer.decode(prompt[prompt[0] == self.bos :], clean_up_tokenization_spaces=False)
+                expected = self.decoder.text([], answer)
                 for completion in completions[number * count : (number + 1) * count]:
-                    texts = asked, self.decoder.text([], completion.tokens), self.decoder.text([], answer)
+                    texts = asked, self.decoder.text([], completion.tokens), expected
                     each = {name: reward_of(name, *texts) for name in self.rewards}
                     total = sum(weight * each[name] for name, weight in self.rewards.items())
                     samples.append(_Sample(prompt, completion, texts, each, total))
