@@ -5,8 +5,9 @@ import json
 from contextlib import redirect_stdout
 
 from data_tools.common.storage import Store
-from data_tools.output.inspection import cat
+from data_tools.output.inspection import cat, read_masks
 from data_tools.pipeline import convert
+from tests.chats import write_rows
 
 DOCUMENTS = [f"Document {i} , naïve 🙂\u2028" + " word" * (i % 23) for i in range(200)] + ["a <|endoftext|> b", " \n"]
 
@@ -34,3 +35,14 @@ def documents_in(location, split):
     with redirect_stdout(io.StringIO()) as printed:
         cat(str(location), split)
     return [json.loads(line)["text"] for line in printed.getvalue().splitlines()]
+
+
+def mask_reader(file, out, **defaults):
+    """A function that converts rows, or the file that it is given, and returns the masks. It keeps the `manifest`."""
+
+    def run(rows, **flags):
+        given = rows if isinstance(rows, str) else write_rows(file, rows)
+        run.manifest = convert([given], str(out), **defaults | {"val_fraction": 0} | flags)
+        return list(read_masks(str(out), "train"))
+
+    return run

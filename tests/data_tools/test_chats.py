@@ -8,9 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_tools.common.errors import InputError
-from data_tools.output.inspection import read_masks
-from data_tools.pipeline import convert
-from tests.chats import CALL, TOOLS, assistant, chat_tokenizer, save_tokenizer, user, write_rows
+from tests.chats import CALL, TOOLS, assistant, chat_tokenizer, save_tokenizer, user
+from tests.data_tools.converting import mask_reader
 
 END = "<|im_end|>"
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -35,12 +34,7 @@ def tokenizer(tmp_path_factory):
 
 @pytest.fixture
 def masks(tokenizer, tmp_path, out):
-    def run(rows, **flags):
-        file = rows if isinstance(rows, str) else write_rows(tmp_path / "chats.jsonl", rows)
-        run.manifest = convert([file], str(out), **{"tokenizer": tokenizer, "seq_len": 400, "val_fraction": 0} | flags)
-        return list(read_masks(str(out), "train"))
-
-    return run
+    return mask_reader(tmp_path / "chats.jsonl", out, tokenizer=tokenizer, seq_len=400)
 
 
 SHAPES = {

@@ -13,6 +13,7 @@ from data_tools.output import writing
 from data_tools.output.inspection import describe, read_masks
 from data_tools.pipeline import convert
 from tests.chats import assistant, chat_tokenizer, save_tokenizer, user, write_rows
+from tests.data_tools.converting import mask_reader
 
 END, EOS = "<|im_end|>", "<|endoftext|>"
 ASKED = [user("Hi"), assistant("Yes?"), user("Tide?")]
@@ -59,12 +60,7 @@ def tokenizer(tmp_path_factory):
 
 @pytest.fixture
 def masks(tokenizer, tmp_path, out):
-    def run(rows, **flags):
-        file = rows if isinstance(rows, str) else write_rows(tmp_path / "pairs.jsonl", rows)
-        run.manifest = convert([file], str(out), **{"tokenizer": tokenizer, "seq_len": 120, "val_fraction": 0} | flags)
-        return list(read_masks(str(out), "train"))
-
-    return run
+    return mask_reader(tmp_path / "pairs.jsonl", out, tokenizer=tokenizer, seq_len=120)
 
 
 def saved(row, kind, folder):
