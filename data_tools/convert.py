@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 
@@ -11,15 +12,15 @@ if __name__ == "__main__":
 
 from data_tools.common.console import Parser, exit_status, show_notes
 from data_tools.common.flags import add_flags
-from data_tools.common.options import ConvertOptions
+from data_tools.common.options import TOKENIZER_FLAGS, ConvertOptions
 from data_tools.inputs import options as reading
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
     parser.add_argument(
         "inputs", nargs="+", metavar="INPUT", help="files, folders, globs, URLs, hf://DATASET, or - for stdin"
     )
-    add_flags(parser, ConvertOptions)
+    add_flags(parser, ConvertOptions, only)
     reading.add_arguments(parser)
 
 
@@ -34,6 +35,14 @@ def run(args: argparse.Namespace) -> None:
 
     flags = {field.name: getattr(args, field.name) for field in fields(ConvertOptions) + fields(reading.ReadOptions)}
     print(describe(args.out, convert(**flags)))
+
+
+def run_tokenizer(args: argparse.Namespace) -> None:
+    from data_tools.train_tokenizer import train_tokenizer
+
+    names = [*TOKENIZER_FLAGS, *(field.name for field in fields(reading.ReadOptions))]
+    tokenizer = train_tokenizer(args.inputs, **{name: getattr(args, name) for name in names})
+    print(f"Saved a tokenizer of {len(tokenizer):,} tokens. To use it, give --tokenizer {args.out}")
 
 
 def main(argv: list[str] | None = None) -> int:

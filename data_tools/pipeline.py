@@ -1,135 +1,119 @@
 """A conversion from end to end.
 
-`convert` surveys the corpus, to find every problem before anything is written. `_run_stages` then reads it again.
+1. Screen: workers read the parts of the corpus, judge each document by itself, and save both in the work folder.
+2. Decide: one task finds the copies, the end of a budget and the validation split, from the documents' hashes.
+3. Tokenize, pack and write: workers turn what is kept into ids, and those into shards. The manifest comes last.
+
+This process hands out the tasks and counts. No shard is touched until all the input is read and the tokenizer is ready.
 """
 
 import inspect
-import json
 import logging
 import tempfile
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
-from dataclasses import asdict, fields
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from data_tools.common.cluster import Cluster, cluster_at
 from data_tools.common.cores import usable_cores
-from data_tools.common.errors import Failure
 from data_tools.common.options import ConvertOptions
 from data_tools.common.progress import byte_progress
-from data_tools.common.records import Document
 from data_tools.common.storage import Store
-from data_tools.filters.selection import FilteredCorpus, Selection
-from data_tools.filters.survey import Survey
+from data_tools.common.work import Work
+from data_tools.common.workers import Pool, Workers, ahead_of
+from data_tools.filters.holdout import Holdout
+from data_tools.filters.rejects import check_rejects_file, write_rejects
+from data_tools.filters.selection import Selection
+from data_tools.filters.survey import Survey, Surveyor
 from data_tools.inputs.corpus import Corpus
+from data_tools.inputs.fields import RowReading
 from data_tools.inputs.options import ReadOptions
 from data_tools.output import reuse
+from data_tools.output.assembly import Assembler
 from data_tools.output.destination import Destination
 from data_tools.output.journal import Journal
 from data_tools.output.labelled_rows import pack_labelled
-from data_tools.output.manifest import (
-    FORMAT_VERSION,
-    PREFERENCE_VERSION,
-    Manifest,
-    Split,
-    TokenizerInfo,
-    describe_tokenizer,
-)
+from data_tools.output.manifest import Manifest, Split, TokenizerInfo, describe_tokenizer, manifest_of
 from data_tools.output.notes import report_lengths, report_survey, show_first_dialogue
-from data_tools.output.packing import pack
-from data_tools.output.writing import write_shards
-from data_tools.settings import check_combination, check_flags_apply, encoding_rules, settings_of
-from data_tools.tokenizing.checks import TextChecks
+from data_tools.output.packing import RowLayout
+from data_tools.output.work_folder import work_folder
+from data_tools.output.writing import finish_splits, write_shards
+from data_tools.settings import check_combination, check_flags_apply, curation_of, encoding_rules, settings_of
+from data_tools.tokenizing.checks import TextChecks, first_id
 from data_tools.tokenizing.customizing import Customization
-from data_tools.tokenizing.encoding import Encoded, Encoder
+from data_tools.tokenizing.encoding import Encoder
 from data_tools.tokenizing.engines import REFERENCE, Disagreement, choose_engine
-from data_tools.tokenizing.executors import EncodeAll, executor
-from data_tools.tokenizing.preparation import Preparer
-from data_tools.tokenizing.tokenizer import FastTokenizer, token_dtype
+from data_tools.tokenizing.jobs import Job, JobEncoder, jobs_of, key_of_jobs
+from data_tools.tokenizing.preparation import Preparer, TokenizerMaker
+from data_tools.tokenizing.tokenizer import FastTokenizer, tokenizer_threads
 
 log = logging.getLogger(__name__)
 
 
-def _run_stages(
-    survey: Survey, tokenizer: FastTokenizer, info: TokenizerInfo, encode_all: EncodeAll, out: Store, journal: Journal
-) -> dict[str, Split]:
-    """The stages, in order. Each is a lazy iterator over the one before it, so memory does not grow with the corpus."""
-    seq_len = journal.settings["seq_len"]
-    corpus = survey.corpus  # read
-    kept = FilteredCorpus(corpus, survey.selection, expected_digest=survey.digest)  # filter
-    documents = survey.holdout.apply(kept)  # split
-    if survey.kind == "labelled":  # one text a row, so a single step tokenizes and packs
-        return write_shards(pack_labelled(documents, survey.labels, tokenizer, seq_len), out, journal, seq_len)
-    encoder = Encoder(tokenizer, journal.engine, encoding_rules(journal.settings))
-    batches = _tokenize(documents, encoder, encode_all, journal, survey.bytes)  # tokenize
-    shards = pack(batches, journal, seq_len, info, survey.kind)  # pack
-    with closing(batches):  # so that a failure stops the tokenizing workers at once
-        return write_shards(shards, out, journal, seq_len)  # write
-
-
 def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
-    """Convert a corpus to shards at `out`, a folder or a URL. The keywords are the converter's flags.
-
-    Nothing at `out` is touched until all the input has been read once and the tokenizer is ready.
-    """
+    """Convert a corpus to shards at `out`, a folder or a URL. The keywords are the converter's flags."""
     read_flags = {field.name: flags.pop(field.name) for field in fields(ReadOptions) if field.name in flags}
     options, read_options = ConvertOptions(inputs, out, **flags), ReadOptions(**read_flags)
     check_combination(options, read_options)
-    customization = Customization.of(options)
-    destination, workers = Destination(str(out)), options.workers or usable_cores()
+    customization, destination = Customization.of(options), Destination(str(out))
     if options.overwrite:
         destination.refuse_foreign_files()
 
-    with tempfile.TemporaryDirectory(prefix="composer-lm-") as scratch, executor(workers, options.scheduler) as encode:
-        by_split = {"train": inputs, "val": options.val or [], "test": options.test or []}
-        corpus = Corpus.find(by_split, read_options, destination.owns, Path(scratch))
-        settings = settings_of(options, corpus)
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="composer-lm-")))
+        cluster = stack.enter_context(cluster_at(options.scheduler)) if options.scheduler else None
         finished = None if options.overwrite else destination.earlier_conversion()
         earlier = None if options.overwrite else finished or destination.journal
+        corpus = _find(options, read_options, destination, scratch, reuse.has_first_formats(earlier))
+        curation = curation_of(options, scratch)
+        settings = settings_of(options, corpus, curation) | {"first_formats": reuse.has_first_formats(earlier)}
         if earlier:  # before the survey, which can take long
             reuse.require_same_settings(destination, earlier, settings)
+        maker = TokenizerMaker(options.tokenizer or options.tokenizer_like or "", not options.tokenizer, customization)
         # The first release joined the halves of every pair, and only that gives its documents again.
         pair_format = "plain" if finished and finished.format_version == 1 else options.pair_format
-        preparer = Preparer(
-            corpus,
-            Selection(options.dedup, options.min_length, options.max_documents),
-            options.max_tokens,
-            settings["val_fraction"],
-            options.tokenizer or options.tokenizer_like or "",
-            options.tokenizer is None,
-            workers,
-            options.val_count,
-            customization,
-            encoding_rules(settings),
-            pair_format,
-            finds_preferences=not finished or finished.kind == "preference",  # an earlier release read them as pairs
-        )
+        checks = TextChecks(maker.stand_in, options.keep_special_tokens, pair_format)
+        finds_preferences = not finished or finished.kind == "preference"  # an earlier release read them as pairs
+        corpus.reading = RowReading(checks.chat_pairs, finds_preferences=finds_preferences)
         if earlier:
-            reuse.require_same_tokenizer(destination, earlier, preparer.pretrained, customization)
+            reuse.require_same_tokenizer(destination, earlier, maker.pretrained, customization)
+        if options.rejects:
+            check_rejects_file(Store(str(options.rejects)))
+
+        # Finished shards may lie where this machine can only read.
+        work = stack.enter_context(work_folder(Store(str(scratch)) if finished and not cluster else destination.store))
+        local = Workers(options.workers or usable_cores())
+        readers = cluster if cluster and _shares_files(cluster, corpus, work) else local
+        selection = Selection(options.dedup, options.min_length, options.max_documents)
+        holding_out = settings["val_fraction"], options.val_count
+        surveyor = Surveyor(
+            corpus, selection, *holding_out, maker.choice.kind == "chars", curation, checks, readers, work
+        )
+        preparer = Preparer(maker, surveyor, readers, options.max_tokens, encoding_rules(settings))
         survey = preparer.run_survey()
-        check_flags_apply(options, survey, preparer.checks.has_pairs)
+        check_flags_apply(options, survey)
         settings |= {"val_method": survey.holdout.method, "input_digest": survey.digest}
-        report_survey(survey, preparer.checks)
+        report_survey(survey, checks)
         if earlier:
             reuse.require_same_settings(destination, earlier, settings)
+        if options.rejects:
+            write_rejects(Store(str(options.rejects)), survey, readers, scratch)
         if finished:
-            if destination.journal:  # an earlier run was killed just after it wrote the manifest
+            if destination.journal or cluster:  # a run may have been killed just after it wrote the manifest
                 destination.drop_journal()
             log.info(f"{out} is up to date: the input and the settings are unchanged.")
-            reuse.warn_if_outdated(destination, finished, preparer.checks.tokenizer, options.bos)
+            reuse.warn_if_outdated(destination, finished, checks.tokenizer, options.bos)
             return finished
 
-        destination.store.check_writable()
         tokenizer = preparer.make_tokenizer(survey)
         if survey.kind in ("dialogue", "preference"):
-            show_first_dialogue(survey, tokenizer, encoding_rules(settings))
-        try:
-            return _write(survey, preparer.checks, tokenizer, settings, destination, encode, Path(scratch))
-        except OSError as error:
-            raise Failure(
-                f"Cannot write the shards for {out}: {error}. Fix that, and run the same command to resume."
-            ) from None
+            readers.call(show_first_dialogue, survey.kept, tokenizer, encoding_rules(settings))
+        return _write(survey, tokenizer, settings, destination, cluster or local, scratch)
 
 
 # So that `help(convert)` and notebooks list the flags.
@@ -138,69 +122,96 @@ convert.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 )
 
 
+def _find(
+    options: ConvertOptions, reading: ReadOptions, destination: Destination, scratch: Path, as_first: bool
+) -> Corpus:
+    rejects = Path(options.rejects or "").expanduser()
+
+    def is_output(path: Path) -> bool:
+        return destination.owns(path) or (path.name == rejects.name and path.resolve() == rejects.resolve())
+
+    by_split = {"train": options.inputs, "val": options.val or [], "test": options.test or []}
+    return Corpus.find(by_split, reading, is_output, scratch, as_first)
+
+
+def _shares_files(cluster: Cluster, corpus: Corpus, work: Work) -> bool:
+    """Ask about one input of each folder or bucket at the top, and about a new file in the work folder."""
+    work.save(probe := f"{uuid.uuid4().hex}.probe", "")
+    files = [source.store for sources in corpus.sources.values() for source in sources if source.format != "hf"]
+    cluster.check_files([work.store / probe, *{tuple(file.url.split("/")[:3]): file for file in files}.values()])
+    return cluster.share_files
+
+
 def _write(
     survey: Survey,
-    checks: TextChecks,
     tokenizer: FastTokenizer,
     settings: dict[str, Any],
     destination: Destination,
-    encode_all: EncodeAll,
+    workers: Workers,
     scratch: Path,
 ) -> Manifest:
     """Write the tokenizer, the shards and lastly the manifest. An interrupted conversion resumes from its journal."""
-    info = describe_tokenizer(settings["tokenizer"], tokenizer, checks.first_id(tokenizer))
-    out, saved, mark = destination.store.patient(), scratch / "tokenizer", str(info.full_fingerprint)
+    info = describe_tokenizer(settings["tokenizer"], tokenizer, first_id(tokenizer, survey.found))
+    out, saved, mark = destination.store.absolute().patient(), scratch / "tokenizer", str(info.full_fingerprint)
     tokenizer.save_pretrained(saved)  # before anything is removed, as it may copy from an earlier OUT/tokenizer
 
     engine = partial(choose_engine, tokenizer, survey.bytes, keeps_special=settings["keep_special_tokens"])
+    jobs = jobs_of(survey.chunks, survey.holdout) if isinstance(survey.holdout, Holdout) else []
+    key = key_of_jobs(jobs)
     if journal := reuse.resumable(destination, settings, info, survey.kind):
         log.info(f"Resuming an unfinished conversion. Shards already written: {len(journal.files()):,}")
+        journal = journal if journal.jobs == key else replace(journal, tallies={}, jobs=key)
     else:
-        journal = Journal(settings, mark, engine() if survey.kind == "text" else REFERENCE)
+        journal = Journal(settings, mark, engine() if survey.kind == "text" else REFERENCE, jobs=key)
     while True:
         destination.begin(journal, saved)
         try:
-            splits = _run_stages(survey, tokenizer, info, encode_all, out, journal)
+            splits = _write_shards(survey, jobs, tokenizer, info, workers, out, journal)
             break
         except Disagreement as cause:
             log.warning(f"Starting again without {journal.engine}: {cause}.")
-            journal = Journal(settings, mark, engine(journal.engine))
+            journal = Journal(settings, mark, engine(journal.engine), jobs=key)
 
     report_lengths(survey.kind, journal, splits)
-    manifest = Manifest(
-        seq_len=settings["seq_len"],
-        dtype=token_dtype(info.vocab_size),
-        tokenizer=info,
-        splits=splits,
-        settings=settings | json.loads(json.dumps(asdict(survey.corpus.options))),  # as they will be read back
-        format_version=PREFERENCE_VERSION if survey.kind == "preference" else FORMAT_VERSION,
-        skipped_files=survey.corpus.skipped_files,
-        empty_documents=survey.left_out["empty"],
-        short_documents=survey.left_out["short"],
-        duplicate_documents=survey.left_out["duplicate"],
-        bad_records=survey.left_out["bad"],
-        budget_reached=survey.budget_reached,
-        kind=survey.kind,
-        engine=journal.engine,
-        labels=survey.labels,
-        text_pairs=survey.has_text_pairs,
-        unwanted_dialogues=survey.left_out["unwanted"],
-        spelled_special_tokens=dict(checks.spelled),
-        equal_pairs=survey.left_out["tie"],
-    )
-    destination.finish(manifest)
+    destination.finish(manifest := manifest_of(survey, info, splits, settings, journal.engine))
     return manifest
 
 
-def _tokenize(
-    documents: Iterable[Document], encoder: Encoder, encode_all: EncodeAll, journal: Journal, corpus_bytes: int
-) -> Generator[Encoded, None, None]:
-    """Encode the batches that the journal's shards do not hold yet, and show the progress."""
+def _write_shards(
+    survey: Survey,
+    jobs: list[Job],
+    tokenizer: FastTokenizer,
+    info: TokenizerInfo,
+    workers: Workers,
+    out: Store,
+    journal: Journal,
+) -> dict[str, Split]:
+    seq_len = journal.settings["seq_len"]
+    if not isinstance(survey.holdout, Holdout):  # one labelled text a row, so a single step tokenizes and packs
+        return write_shards(pack_labelled(survey.documents(), survey.labels, tokenizer, seq_len), out, journal, seq_len)
+    encoder = JobEncoder(
+        survey.work, survey.holdout, Encoder(tokenizer, journal.engine, encoding_rules(journal.settings))
+    )
+    layout = RowLayout.of(
+        journal.settings, seq_len, info, survey.kind, survey.kind != "text" or encoder.encoder.marks_starts
+    )
     done = {split: tally.batches for split, tally in journal.tallies.items()}
-    batches = (batch for batch in encoder.batches(documents) if batch.number >= done.get(batch.split, 0))
-    left = max(0, corpus_bytes - sum(tally.bytes for tally in journal.tallies.values()))
+    jobs = [
+        replace(job, splits=tuple(split for split in job.splits if job.number >= done.get(split, 0))) for job in jobs
+    ]
+    jobs = [job for job in jobs if job.splits]
+    left = max(0, survey.bytes - sum(tally.bytes for tally in journal.tallies.values()))
     log.info(f"Tokenizing {left / 1e6:,.1f} MB with {journal.engine}")
-    with byte_progress("Tokenizing", left) as advance:
-        for encoded in encode_all(encoder, batches):
-            advance(encoded.bytes)
-            yield encoded
+    with tokenizer_threads(1), workers.pool(encoder, len(jobs)) as pool:  # our pool, and not the library's
+        Assembler(pool, out, journal, layout).assemble(_encoded(jobs, encoder, pool, workers.share_files))
+    return finish_splits(out, journal, seq_len)
+
+
+def _encoded(jobs: list[Job], encoder: JobEncoder, pool: Pool, share_files: bool) -> Iterator[tuple[Job, Future]]:
+    def begin(job: Job) -> tuple[Job, Future]:
+        return job, pool.hold(JobEncoder.encode, job, None if share_files else list(encoder.batches(job)))
+
+    with byte_progress("Tokenizing", sum(job.bytes for job in jobs)) as advance:
+        for job, future in ahead_of(map(begin, jobs), 2 * pool.width):
+            yield job, future
+            advance(job.bytes)

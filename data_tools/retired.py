@@ -6,28 +6,94 @@ The `write_shard` parameters once chose the process that writes a shard. There i
 import json
 import os
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from data_tools.common.cluster import cluster_at
 from data_tools.common.mds import Entry, Rows, encode_shard, rows_start
 from data_tools.common.storage import Store
+from data_tools.common.workers import Workers
+from data_tools.filters.measures import Measured
+from data_tools.filters.selection import Selection
+from data_tools.filters.survey import Survey, Surveyor
+from data_tools.inputs.corpus import Corpus
 from data_tools.output.journal import Journal, Tally
 from data_tools.output.labelled_rows import pack_labelled
 from data_tools.output.packing import PackedShard, pack
 from data_tools.output.writing import add_shard, write_shards
-from data_tools.tokenizing.preparation import Preparer
+from data_tools.tokenizing.batches import Batch
+from data_tools.tokenizing.customizing import Customization
+from data_tools.tokenizing.encoding import Encoded, Encoder
+from data_tools.tokenizing.preparation import Preparer, TokenizerMaker
+from data_tools.tokenizing.tokenizer import tokenizer_threads
 
+EncodeAll = Callable[[Encoder, Iterable[Batch]], Iterator[Encoded]]
 WriteShard = Callable[[Rows, Path], Entry]
 
 
-class Preparation(Preparer):
-    survey = cached_property(Preparer.run_survey)
-    tokenizer = cached_property(lambda self: self._tokenizer or self.make_tokenizer(self.survey))
+class Preparation:
+    def __init__(
+        self,
+        corpus: Corpus,
+        selection: Selection,
+        max_tokens: int | None,
+        val_fraction: float,
+        tokenizer: str,
+        train_like: bool,
+        workers: int,
+        val_count: int | None = None,
+    ) -> None:
+        maker = TokenizerMaker(tokenizer, train_like, Customization())
+        surveyor = Surveyor(corpus, selection, val_fraction, val_count, maker.choice.kind == "chars")
+        self._preparer = Preparer(maker, surveyor, Workers(workers), max_tokens)
+
+    survey = cached_property(lambda self: self._preparer.run_survey())
+    tokenizer = cached_property(lambda self: self._preparer.maker.ready or self._preparer.make_tokenizer(self.survey))
+
+
+def survey_corpus(
+    corpus: Corpus, selection: Selection, val_fraction: float, val_count: int | None, with_alphabet: bool
+) -> Survey:
+    return Surveyor(corpus, selection, val_fraction, val_count, with_alphabet).survey()
+
+
+class Reading:
+    """The documents that the selection keeps. What it has left out is known once they have been asked for."""
+
+    def __init__(self, corpus: Corpus, selection: Selection, on_read: Callable[[int], object] | None = None) -> None:
+        self._surveyor, self._on_read = Surveyor(corpus, selection, 0), on_read
+        self.left_out: Counter[str] = Counter()
+        self.bad_records: list[str] = []
+        self.budget_reached = False
+
+    @property
+    def digest(self) -> str:
+        return self._surveyor.decide().digest
+
+    def __iter__(self) -> Iterator[Measured]:
+        survey = self._surveyor.summary()
+        self.left_out, self.bad_records = Counter(survey.left_out), survey.bad_records
+        self.budget_reached = survey.budget_reached
+        if self._on_read:
+            self._on_read(survey.corpus.size)
+        return survey.kept.measured()
+
+
+@contextmanager
+def executor(workers: int, scheduler: str | None) -> Iterator[EncodeAll]:
+    with cluster_at(scheduler) if scheduler else nullcontext(Workers(workers)) as where:
+
+        def encode_all(encoder: Encoder, batches: Iterable[Batch]) -> Iterator[Encoded]:
+            with tokenizer_threads(1), where.pool(encoder, where.count) as pool:
+                yield from pool.map(Encoder.encode, batches)
+
+        yield encode_all
 
 
 class FixedRows:
@@ -49,6 +115,7 @@ class SplitsWriter:
         self._out, self._journal, self._seq_len, self._info = out, journal, seq_len, info
 
     def write(self, batches: Iterable[Any]) -> dict[str, Any]:
+        self._journal.write(self._out)
         shards = pack(batches, self._journal, self._seq_len, self._info)
         return write_shards(shards, self._out, self._journal, self._seq_len)
 
@@ -66,6 +133,7 @@ def shard_writer() -> AbstractContextManager[WriteShard]:
 
 def store_shard(out: Store, journal: Journal, write_shard: WriteShard, split: str, rows: Rows, tally: Tally) -> None:
     add_shard(PackedShard(split, rows, tally), out, journal)
+    journal.write(out)
 
 
 def write_labelled(

@@ -1,9 +1,15 @@
 """The flags of a conversion taken together: which suit each other and the input, and which decide the output."""
 
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
+from data_tools.benchmark_texts import load_benchmarks
 from data_tools.common.errors import InputError
 from data_tools.common.options import DEFAULT_VAL_FRACTION, ConvertOptions
+from data_tools.filters import minhash
+from data_tools.filters.curation import Curation
+from data_tools.filters.specs import parse_filter
 from data_tools.filters.survey import Survey
 from data_tools.inputs.corpus import Corpus
 from data_tools.inputs.options import ReadOptions
@@ -21,7 +27,18 @@ def check_combination(options: ConvertOptions, read_options: ReadOptions) -> Non
         raise InputError("--text-pair-field is for labelled rows. Give --label-field too.")
 
 
-def settings_of(options: ConvertOptions, corpus: Corpus) -> dict[str, Any]:
+def curation_of(options: ConvertOptions, scratch: Path) -> Curation:
+    filters = tuple(parse_filter(str(spec)) for spec in options.filter or ())
+    for name, count in Counter(each.name for each in filters).items():
+        if count > 1:
+            raise InputError(f"--filter {name} is given twice. Give it once, with commas between its thresholds.")
+    version = minhash.VERSION if options.near_dedup else None
+    return Curation(
+        filters, load_benchmarks(options.decontaminate, scratch) if options.decontaminate else None, version
+    )
+
+
+def settings_of(options: ConvertOptions, corpus: Corpus, curation: Curation) -> dict[str, Any]:
     """The flags that decide the output. A conversion is resumed or reused only if they are unchanged."""
     fraction, has_val = options.val_fraction, "val" in corpus.splits
     if options.val_count and (fraction is not None or has_val):
@@ -32,9 +49,11 @@ def settings_of(options: ConvertOptions, corpus: Corpus) -> dict[str, Any]:
         fraction = 0.0 if options.val_count or has_val else DEFAULT_VAL_FRACTION
     tokenizer = options.tokenizer or f"like:{options.tokenizer_like}"
     as_given = ["val_count", "max_documents", "max_tokens", "dedup", "min_length"]
-    as_given += ["bos", "keep_special_tokens", "pair_format", "no_packing"]
+    as_given += ["bos", "keep_special_tokens", "pair_format", "no_packing", "near_dedup"]
     settings = {"tokenizer": tokenizer, "seq_len": options.seq_len, "val_fraction": fraction}
     settings |= {"too_long": options.too_long or "drop", "special_tokens": list(options.special_tokens or ())}
+    settings["filter"] = [each.setting for each in curation.filters]
+    settings["decontaminate"] = curation.benchmarks.names if curation.benchmarks else []
     return settings | {name: getattr(options, name) for name in as_given}
 
 
@@ -42,14 +61,14 @@ def encoding_rules(settings: dict[str, Any]) -> EncodingRules:
     return EncodingRules(settings["keep_special_tokens"], settings["too_long"], settings["seq_len"])
 
 
-def check_flags_apply(options: ConvertOptions, survey: Survey, has_pairs: bool) -> None:
+def check_flags_apply(options: ConvertOptions, survey: Survey) -> None:
     given = {"--too-long": options.too_long, "--pair-format": options.pair_format != "auto"}
     for flag, is_given in (given | {"--no-packing": options.no_packing}).items():
         if is_given and survey.kind not in ("dialogue", "preference"):
             raise InputError(f"{flag} is for pairs and chats, and the input holds none. Leave it out.")
     if survey.kind == "preference" and options.too_long == "split":
         raise InputError("A preference pair cannot be split over rows. Give --too-long drop or truncate.")
-    if options.pair_format == "plain" and not has_pairs:
+    if options.pair_format == "plain" and not survey.found.pairs:
         raise InputError("--pair-format plain is for pairs of texts, and the input holds only chats. Leave it out.")
     if survey.token_file and options.bos == "always":
         raise InputError(f"The ids of {survey.token_file} are taken as they are, so they get no BOS. Leave --bos out.")

@@ -47,7 +47,7 @@ def run(argv: list[str] | None = None) -> NoReturn:
     words = sys.argv[1:] if argv is None else argv
     if words[:1] == ["train"] and not parse(words).ranks:  # the launcher has its own handlers
         start_watchdog()
-    elif words[:1] == ["convert"]:
+    elif words[:1] in (["convert"], ["tokenizer"]):
         convert.do_without_torch()
     quieten_libraries()
     try:

@@ -8,6 +8,7 @@ from functools import partial
 from composer_lm.cli import verbs
 from data_tools import convert
 from data_tools.common.console import Parser
+from data_tools.common.options import TOKENIZER_FLAGS
 from data_tools.inputs.options import unescape
 
 Arguments = argparse.Namespace
@@ -46,6 +47,8 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
         return subparser
 
     convert.add_arguments(verb("convert", convert.run, "turn a corpus into shards"))
+    trainer = verb("tokenizer", convert.run_tokenizer, "train a tokenizer on several sources, without making shards")
+    convert.add_arguments(trainer, TOKENIZER_FLAGS)
 
     add = verb("inspect", verbs.run_inspect, "describe a folder of shards").add_argument
     add("shards", metavar="SHARDS")

@@ -10,6 +10,7 @@ from data_tools.common.errors import InputError
 from data_tools.common.records import Labelled, texts
 from data_tools.inputs.corpus import Corpus, read_rows
 from data_tools.inputs.fields import RowReading, records_of, text_columns
+from data_tools.inputs.options import ROW_FORMATS
 from data_tools.inputs.rows import BadRecord
 from data_tools.inputs.source import Source
 
@@ -23,12 +24,12 @@ class InputRow(NamedTuple):
 
 
 def input_rows(corpus: Corpus) -> Iterator[InputRow]:
-    for source in corpus.sources["train"]:
-        if source.format in ("text", "tokens"):
+    for source in chain.from_iterable(map(corpus.files, corpus.sources["train"])):
+        if source.format in ROW_FORMATS:
+            yield from _table_rows(replace(source, loads_all_columns=True), corpus)
+        else:
             records = (record for _, record in replace(corpus, sources={"train": [source]}).documents())
             yield from (InputRow(_texts(record, source), {}) for record in records)
-        else:
-            yield from _table_rows(replace(source, loads_all_columns=True), corpus)
 
 
 def _table_rows(source: Source, corpus: Corpus) -> Iterator[InputRow]:

@@ -9,6 +9,7 @@ from data_tools.common.records import texts
 from data_tools.inputs.corpus import Corpus, read_rows
 from data_tools.inputs.dialogue_rows import DialogueReader
 from data_tools.inputs.messages import Turn
+from data_tools.inputs.options import ROW_FORMATS
 from data_tools.inputs.rows import BadRecord
 from data_tools.inputs.values import FieldUse, Values, is_blank, normalized
 
@@ -25,10 +26,11 @@ class PromptRow(NamedTuple):
 
 def prompt_rows(corpus: Corpus, chat: bool) -> Iterator[PromptRow]:
     """Plain text has one prompt a line. With `chat`, a prompt that is text is a user's turn."""
-    for source in (source for sources in corpus.sources.values() for source in sources):
+    for source in (file for sources in corpus.sources.values() for each in sources for file in corpus.files(each)):
         rows: Iterator[Any]
-        if source.format == "tokens":
-            raise InputError(f"{source.name} holds token ids. Give JSONL, with `prompt` or `messages` in each row.")
+        if source.format not in ("text", *ROW_FORMATS):
+            held = "token ids" if source.format == "tokens" else "web pages"
+            raise InputError(f"{source.name} holds {held}. Give JSONL, with `prompt` or `messages` in each row.")
         if source.format == "text":
             by_line = replace(corpus, sources={"train": [source]}, options=replace(corpus.options, split_on="lines"))
             lines = ("".join(texts(record)) for _, record in by_line.documents())

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Collection
 from dataclasses import MISSING, field, fields
 from fractions import Fraction
 from typing import Any
@@ -13,10 +14,10 @@ def flag(metavar: str | None, help: str, default: Any = None, scope: Any = None,
     return field(default=default, metadata={"argument": argument | {"help": help}, "scope": scope})
 
 
-def add_flags(parser: Any, options: Any) -> None:
+def add_flags(parser: Any, options: Any, only: Collection[str] = ()) -> None:
     """Add to a parser, or to a group of its arguments, each field of the dataclass that `flag` declares."""
     for each in fields(options):
-        if argument := each.metadata.get("argument"):
+        if (argument := each.metadata.get("argument")) and (each.name in only or not only):
             default = {"required": True} if each.default is MISSING else {"default": each.default}
             parser.add_argument(flag_name(each.name), **argument, **default)
 

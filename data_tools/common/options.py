@@ -2,12 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from os import PathLike
 
 from data_tools.common.errors import InputError, did_you_mean
 from data_tools.common.flags import count, flag, flag_name
 
 DEFAULT_VAL_FRACTION = 0.05
 SEQ_LENS = range(2, 2**22 + 1)  # a row must hold something to predict, and fit in a shard
+# Those that the `tokenizer` command has too.
+TOKENIZER_FLAGS = (
+    "out",
+    "tokenizer",
+    "tokenizer_like",
+    "workers",
+    "overwrite",
+    "bos",
+    "chat_template",
+    "special_tokens",
+)
 
 
 @dataclass(frozen=True)
@@ -28,9 +40,9 @@ class ConvertOptions:
     max_tokens: int | None = flag("N", "stop reading it after N tokens, such as 300M or 2.5B", type=count)
     dedup: bool = flag(None, "keep only the first of identical documents in a split", False)
     min_length: int = flag("N", "leave out documents of fewer than N characters", 0, type=count)
-    workers: int | None = flag("N", "threads that tokenize (default: one for each core)", type=int)
-    scheduler: str | None = flag("ADDRESS", "tokenize on this Dask cluster instead, such as tcp://HOST:8786")
-    overwrite: bool = flag(None, "replace an earlier conversion; other files in --out stay", False)
+    workers: int | None = flag("N", "processes that do the work (default: one for each core)", type=int)
+    scheduler: str | None = flag("ADDRESS", "work on this Dask cluster instead, such as tcp://HOST:8786")
+    overwrite: bool = flag(None, "replace the earlier result; other files in --out stay", False)
     bos: str = flag(
         None,
         "begin each document with a BOS (auto: if the tokenizer does)",
@@ -50,6 +62,17 @@ class ConvertOptions:
         None, "for a dialogue that is longer than a row (default: drop)", choices=("drop", "truncate", "split")
     )
     no_packing: bool = flag(None, "give each dialogue a row of its own", False)
+    filter: Sequence[str] | None = flag(
+        "FILTER",
+        "gopher, repetition, c4 or fineweb, with any thresholds, as in gopher:min_words=20; or a Python file",
+        nargs="+",
+        action="extend",
+    )
+    near_dedup: bool = flag(None, "keep only the first of similar documents, by MinHash", False)
+    decontaminate: Sequence[str] | None = flag(
+        "FILE", "leave out documents that hold an item of these benchmarks, texts or shards", nargs="+", action="extend"
+    )
+    rejects: str | None = flag("FILE", "write the documents that are left out here, as JSONL")
 
     def __post_init__(self) -> None:
         if self.seq_len not in SEQ_LENS:
@@ -65,12 +88,15 @@ class ConvertOptions:
                 raise InputError(f"{flag_name(field.name)} {value} is unknown. {did_you_mean(value, choices)}")
         if isinstance(self.special_tokens, str) or any(len(token.strip()) < 2 for token in self.special_tokens or ()):
             raise InputError("--special-tokens takes a list of tokens of two characters or more, such as '<|tool|>'.")
+        for name in ("val", "test", "filter", "decontaminate"):
+            if isinstance(given := getattr(self, name), str | PathLike):
+                raise InputError(f"`{name}` takes a list. Write {name}=[{str(given)!r}].")
         if not self.inputs or isinstance(self.inputs, str):
             raise InputError("There is no list of inputs. Give at least one file or folder.")
         if (self.tokenizer is None) == (self.tokenizer_like is None):
             raise InputError("Give one of --tokenizer and --tokenizer-like.")
         if self.workers and self.scheduler:
-            raise InputError("--workers and --scheduler both say where to tokenize. Give one of them.")
+            raise InputError("--workers and --scheduler both say where to work. Give one of them.")
 
     def _out_of_range(self, name: str, allowed: str) -> InputError:
         return InputError(f"{flag_name(name)} {getattr(self, name)} is out of range. Give {allowed}.")

@@ -148,10 +148,15 @@ def slice_record(record: Record, start: int, stop: int) -> Record:
     if isinstance(record, str):
         return record[start:stop]
     if isinstance(record, LongText):
-        return LongText(lambda: _between(record.chunks(), start, stop))
+        return LongText(_sliced(record.chunks, start, stop))
     if isinstance(record, TokenFile):
-        return TokenFile(record.name, lambda: _between(record.chunks(), start, stop))
+        return TokenFile(record.name, _sliced(record.chunks, start, stop))
     return record
+
+
+def _sliced(chunks: Any, start: int, stop: int) -> Callable[[], Iterator[Any]]:
+    """Chunks that can be read from the middle have `between`."""
+    return chunks.between(start, stop) if hasattr(chunks, "between") else lambda: _between(chunks(), start, stop)
 
 
 def _between(chunks: Iterable[Chunk], start: int, stop: int) -> Iterator[Chunk]:

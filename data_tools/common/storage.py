@@ -25,8 +25,10 @@ from data_tools.common import disk
 from data_tools.common.buckets import clients, transfers
 from data_tools.common.buckets.address import Address
 from data_tools.common.buckets.bucket import Bucket, Denied, Expired, NoBucket, Outage, RequestError, Status
+from data_tools.common.buckets.read_ahead import ReadAhead
 from data_tools.common.disk import replacing, sync
 from data_tools.common.errors import Failure, InputError
+from data_tools.common.seekable import SeekableFile
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -88,6 +90,10 @@ class Store:
             return self.place.startswith(f"{folder.place}/")
         return self.path.resolve().is_relative_to(folder.path.resolve())
 
+    def absolute(self) -> "Store":
+        """The same location, for a process with another working folder."""
+        return self if self.is_remote else replace(self, url=str(self.path.absolute()))
+
     def patient(self) -> "Store":
         """The same location, with retries that outlast an outage of minutes."""
         return replace(self, patience=PATIENT)
@@ -101,6 +107,23 @@ class Store:
             return self.path.read_bytes()
         except (NotADirectoryError, IsADirectoryError):
             raise FileNotFoundError(self.url) from None
+
+    def open(self, size: int | None = None) -> io.RawIOBase:
+        """For reading, without a buffer. Giving the `size` of an object saves a request."""
+        if not self.is_remote:
+            return io.FileIO(self.path)
+
+        def get(start: int, length: int) -> tuple[bytes, str]:
+            return self._read_with(lambda request, key: request(lambda bucket: bucket.get(key, start, length)))
+
+        return SeekableFile(size or self.status().size, ReadAhead(self.url, get).read_at)
+
+    def status(self) -> Status:
+        """The version and the size of this file."""
+        if self.is_remote:
+            return self._read_with(lambda request, key: request(lambda bucket: bucket.status(key)))
+        file = self.path.stat()
+        return Status(disk.version_from(file), file.st_size)
 
     def write(self, data: bytes) -> None:
         if self.is_remote:
@@ -155,11 +178,24 @@ class Store:
 
     def files(self) -> dict[str, int]:
         """The size of every file below this folder, by relative name, in order. Empty if there is no such folder."""
-        return {name: status.size for name, status in self._listing().items()}
+        return {name: status.size for name, status in self.listing().items()}
 
     def versions(self) -> dict[str, str]:
         """As `files`, with the `version` of each."""
-        return {name: status.version for name, status in self._listing().items()}
+        return {name: status.version for name, status in self.listing().items()}
+
+    def listing(self) -> dict[str, Status]:
+        """As `files`, with the `status` of each."""
+        found: dict[str, Status] = {}
+        if self.is_remote:
+            self._at_each_key("list", lambda request, key: found.update(transfers.listing(request, key)))
+        else:
+            for folder, _, names in os.walk(self.path, onerror=_raise_unless_absent):
+                for path in (Path(folder, name) for name in names):
+                    with suppress(FileNotFoundError):  # removed since the listing
+                        file = path.stat()
+                        found[path.relative_to(self.path).as_posix()] = Status(disk.version_from(file), file.st_size)
+        return dict(sorted(found.items()))
 
     def remove(self) -> None:
         """Delete this file, if it is there."""
@@ -188,27 +224,18 @@ class Store:
     def _address(self) -> Address:
         return Address.parse(self.url)
 
-    def _listing(self) -> dict[str, Status]:
-        found: dict[str, Status] = {}
-        if self.is_remote:
-            self._at_each_key("list", lambda request, key: found.update(transfers.listing(request, key)))
-        else:
-            for folder, _, names in os.walk(self.path, onerror=_raise_unless_absent):
-                for path in (Path(folder, name) for name in names):
-                    with suppress(FileNotFoundError):  # removed since the listing
-                        file = path.stat()
-                        found[path.relative_to(self.path).as_posix()] = Status(disk.version_from(file), file.st_size)
-        return dict(sorted(found.items()))
-
     def _get(self, file: BinaryIO) -> None:
+        self._read_with(partial(transfers.download, file=file))
+
+    def _read_with(self, action: Callable[[transfers.Request, str], T]) -> T:
         address = self._address
         with self._requests("read") as request:
             with suppress(FileNotFoundError):
                 if address.key:
-                    return transfers.download(request, address.key, file)
+                    return action(request, address.key)
             if address.path != address.key:
                 with _as_written():
-                    return transfers.download(request, address.path, file)
+                    return action(request, address.path)
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.url)
 
     def _put(self, file: BinaryIO, is_conditional: bool = False, version: str | None = None) -> bool:

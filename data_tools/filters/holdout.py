@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
+
 from data_tools.common.errors import InputError
 from data_tools.common.records import Document, TokenFile, slice_record
 from data_tools.filters.measures import Measured
@@ -16,7 +18,7 @@ FEWEST_DOCUMENTS = 5
 class Holdout:
     """Splits by a hash of each document, so that copies share a split. With too few, it holds out the text's end.
 
-    Call `count` with every training document, then `check`, then `apply`.
+    Call `count` or `count_all` with every training document, then `check`, then `apply`.
     """
 
     fraction: float
@@ -26,10 +28,13 @@ class Holdout:
     has_token_files: bool = False
 
     def count(self, document: Measured) -> None:
-        self.documents += 1
-        self.size += document.size
-        self.chosen += document.lot < self.fraction
+        self.count_all(np.array([document.size]), np.array([document.lot]))
         self.has_token_files |= isinstance(document.record, TokenFile)
+
+    def count_all(self, sizes: np.ndarray, hashes: np.ndarray) -> None:
+        self.documents += len(sizes)
+        self.size += int(sizes.sum())
+        self.chosen += int((hashes < self.fraction).sum())
 
     @property
     def method(self) -> str | None:
@@ -46,9 +51,12 @@ class Holdout:
                 f"{self.size}. Give more of it, or --val-fraction 0."
             )
 
-    def apply(self, documents: Iterable[Measured]) -> Iterator[Document]:
-        """Yield each document with its final split. Holding out the end of the text may cut one document in two."""
-        method, before_tail = self.method, self._tail_start()
+    def apply(self, documents: Iterable[Measured], before: int = 0) -> Iterator[Document]:
+        """Yield each document with its final split. Holding out the end of the text may cut one document in two.
+
+        `before` is the size of the training documents that come before these.
+        """
+        method, before_tail = self.method, max(0, self._tail_start() - before)
         for document in documents:
             split, record, size = document.split, document.record, document.size
             if split == "train" and method == "tail":

@@ -21,20 +21,24 @@ class Measured(NamedTuple):
 
 
 def measure(split: str, record: Record) -> Measured:
+    if isinstance(record, str):  # as below, in a third of the time
+        data = record.encode()
+        text_hash = xxhash.xxh64_intdigest(data, SEED)
+        return Measured(split, record, len(record), xxhash.xxh3_128_digest(data), len(data), text_hash / 2**64)
     if isinstance(record, Preference):  # all the pairs of one prompt share a split
         chosen, rejected = (measure(split, side) for side in (record.chosen, record.rejected))
         both, lot = xxhash.xxh3_128_digest(chosen.digest + rejected.digest), measure(split, record.prompt).lot
         return Measured(split, record, 1, both, chosen.bytes + rejected.bytes, lot)
-    digest, text_hash = xxhash.xxh3_128(), xxhash.xxh64(seed=SEED)
+    digest, hasher = xxhash.xxh3_128(), xxhash.xxh64(seed=SEED)
     size = length = 0
     for units, data in _contents(record):
         digest.update(data)
-        text_hash.update(data)
+        hasher.update(data)
         size += units
         length += len(data)
     if isinstance(record, Labelled):  # copies of a text share a split, whatever their labels
         digest.update(json.dumps([record.label, record.is_extra]).encode())
-    return Measured(split, record, size, digest.digest(), length, text_hash.intdigest() / 2**64)
+    return Measured(split, record, size, digest.digest(), length, hasher.intdigest() / 2**64)
 
 
 def _contents(record: Record) -> Iterable[tuple[int, bytes]]:

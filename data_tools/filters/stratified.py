@@ -30,6 +30,7 @@ class StratifiedHoldout:
     held_lots: set[float] = field(default_factory=set)
     unknown: list[str] = field(default_factory=list)
     sizes: Counter[str] = field(default_factory=Counter)  # the training rows of each label
+    overlap: int = 0  # the rows of the first input whose text is in --val or --test too
 
     def count(self, document: Measured) -> None:
         record = document.record
@@ -60,6 +61,7 @@ class StratifiedHoldout:
         return sum(value in self.held_lots for value in self.extra_lots)
 
     def check(self) -> None:
+        self.overlap = sum(value in self.held_lots for hashes in self.lots.values() for value in hashes)
         if len(self.lots) < 2:
             raise InputError(f"Every training row has the label '{self.labels[0]}'. Check --label-field.")
         check_classes(self.sizes)

@@ -16,7 +16,8 @@ _BATCH = 256  # rows, each of which may be a book
 
 def parquet_rows(source: Source, options: ReadOptions) -> Iterator[Row]:
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {source.name}")
-    with _checked(source), parquet.ParquetFile(source.seekable_path(), buffer_size=BLOCK, pre_buffer=False) as file:
+    with source.open_seekable() as stored, _checked(source):
+        file = parquet.ParquetFile(stored, buffer_size=BLOCK, pre_buffer=False)
         names = file.schema_arrow.names
         batches = file.iter_batches(_BATCH, columns=loaded_columns(names, source, options), use_threads=False)
         for number, row in enumerate(table_rows(_values(batches), names, source), start=1):
@@ -28,7 +29,7 @@ def parquet_rows(source: Source, options: ReadOptions) -> Iterator[Row]:
 def arrow_rows(source: Source, options: ReadOptions) -> Iterator[Row]:
     ipc = import_extra("pyarrow.ipc", "parquet", f"Reading {source.name}")
     is_file = source.head(6) == b"ARROW1"  # or else Arrow's streaming format
-    with _checked(source), source.seekable_path().open("rb") if is_file else source.open() as file:
+    with source.open_seekable() if is_file else source.open() as file, _checked(source):
         reader = ipc.open_file(file) if is_file else ipc.open_stream(file)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         columns = loaded_columns(reader.schema.names, source, options)

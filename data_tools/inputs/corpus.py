@@ -1,24 +1,31 @@
 """The read stage: all the inputs of a conversion, as one stream of documents that can be read repeatedly."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from data_tools.common.errors import InputError
 from data_tools.common.records import Document, Labelled, Record
+from data_tools.inputs.archives import files_in
+from data_tools.inputs.choosing import Choices, Chooser, patterns_in
 from data_tools.inputs.columnar import arrow_rows, parquet_rows
 from data_tools.inputs.delimited import delimited_rows
-from data_tools.inputs.fields import RowReading, records_of
+from data_tools.inputs.fields import RowReading, placed_records
 from data_tools.inputs.finding import Finder
+from data_tools.inputs.formats import ARCHIVES
 from data_tools.inputs.hub import dataset_rows
 from data_tools.inputs.json_rows import json_rows
 from data_tools.inputs.mds import mds_rows
 from data_tools.inputs.options import ReadOptions
-from data_tools.inputs.plain_text import text_records
+from data_tools.inputs.plain_text import text_records_with_lines
 from data_tools.inputs.rows import BadRecord, Row
 from data_tools.inputs.source import Source
+from data_tools.inputs.spreadsheets import spreadsheet_rows
 from data_tools.inputs.token_files import is_validation, token_file
+from data_tools.inputs.web_pages import crawled_pages, html_page
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +35,14 @@ _ROW_READERS = {
     "jsonl": json_rows,
     "csv": delimited_rows,
     "tsv": delimited_rows,
+    "spreadsheet": spreadsheet_rows,
     "parquet": parquet_rows,
     "arrow": arrow_rows,
     "mds": mds_rows,
     "hf": dataset_rows,
 }
+
+Entry = tuple[str, str, Record | BadRecord]  # a file's name, a place in it, and what is there
 
 
 def read_rows(source: Source, options: ReadOptions) -> Iterator[Row | BadRecord]:
@@ -43,42 +53,49 @@ def read_rows(source: Source, options: ReadOptions) -> Iterator[Row | BadRecord]
 class Corpus:
     sources: dict[str, list[Source]]  # by split, train first
     options: ReadOptions
-    skipped_files: int
+    skipped_files: int  # without those in archives
     bad_records: list[str] = field(default_factory=list)  # from the latest pass, as is `bad_count`
     bad_count: int = 0
     extra: frozenset[str] = frozenset()  # the files of labelled training inputs after the first
     reading: RowReading = field(default_factory=RowReading)
+    choices: Choices = field(default_factory=Choices)  # as finding, and then reading, makes them
 
     @classmethod
     def find(
-        cls, inputs: Mapping[str, Sequence[str]], options: ReadOptions, is_output: Callable[[Path], bool], scratch: Path
+        cls,
+        inputs: Mapping[str, Sequence[str]],
+        options: ReadOptions,
+        is_output: Callable[[Path], bool],
+        scratch: Path,
+        as_first_release: bool = False,
     ) -> "Corpus":
         """List the inputs of each split. `scratch` takes copies of what cannot be read twice, so it must stay."""
-        finder = Finder(options, is_output, scratch)
+        new_finder = partial(Finder, options, is_output, scratch, as_first_release=as_first_release)
+        finder = new_finder()
         sources: dict[str, list[Source]] = {"train": [], "val": []}
         extra: set[str] = set()
         if options.label_field and len(inputs["train"]) > 1:
-            later = Finder(options, is_output, scratch).find(inputs["train"][1:], "train")
-            extra = {source.identity for source in later}
+            extra = {source.identity for source in new_finder().find(inputs["train"][1:], "train")}
         for split, names in inputs.items():
             for source in finder.find(names, split):
                 sources.setdefault("val" if split == "train" and is_validation(source) else split, []).append(source)
-        options.check_they_apply({source.format for files in sources.values() for source in files})
-        if options.include and not finder.saw_folder:
-            raise InputError("--include chooses among the files of a folder, and no input is one. Leave it out.")
+        formats = Counter(source.format for files in sources.values() for source in files)
+        if formats.keys().isdisjoint(ARCHIVES):  # or else only reading them will tell
+            options.check_they_apply(formats)
+            if options.include and not finder.saw_folder:
+                raise InputError("--include chooses among the files of a folder, and no input is one. Leave it out.")
+        if len(formats) > 1:
+            log.info(f"Files to read: {', '.join(f'{count:,} {format}' for format, count in formats.most_common())}")
 
         held_out = {source.identity: source for split in sources if split != "train" for source in sources[split]}
-        sources["train"] = _without(sources["train"], set(held_out))
+        if held_out:
+            sources["train"] = _without(sources["train"], set(held_out))
         sources["val"] = list({source.identity: source for source in sources["val"]}.values())
-        taken = {source.identity for files in sources.values() for source in files}
+        taken = {source.identity for files in sources.values() for source in files} if finder.skipped else set()
         skipped = [source.name for source in finder.skipped if source.identity not in taken]
-        if skipped:
-            log.warning(
-                f"Files skipped, as hidden or not chosen by their names: {len(skipped):,} ({_some(skipped)}). "
-                "--include chooses others."
-            )
+        _report_skipped("Files skipped", skipped, len(skipped))
         sources = {split: files for split, files in sources.items() if files}
-        return cls(sources, options, len(skipped), extra=frozenset(extra))
+        return cls(sources, options, len(skipped), extra=frozenset(extra), choices=finder.chooser.choices)
 
     @property
     def splits(self) -> list[str]:
@@ -93,29 +110,62 @@ class Corpus:
     def describe(self, split: str) -> str:
         return _some([source.name for source in self.sources.get(split, [])])
 
+    def files(self, source: Source) -> Iterator[Source]:
+        """The source itself, or the files in it if it is an archive."""
+        return files_in(source, Chooser(self.options, self.choices))
+
     def documents(self, on_read: Callable[[int], object] | None = None) -> Iterator[Document]:
         """Read every document, empty ones too. `on_read` is called with counts of bytes that add up to `size`."""
         self.bad_records, self.bad_count = [], 0
         for split, sources in self.sources.items():
             for source in sources:
-                meter = _Meter(source.size, on_read)
-                for record in self._records(replace(source, on_read=meter.advance)):
-                    if isinstance(record, BadRecord):
-                        self._skip(source, record)
-                    elif isinstance(record, Labelled) and split == "train" and source.identity in self.extra:
-                        yield Document(split, replace(record, is_extra=True))
-                    else:
+                for file, _, record in self.entries(split, source, on_read):
+                    if not isinstance(record, BadRecord):
                         yield Document(split, record)
-                meter.advance(source.size)
+                    elif not self.options.skip_bad:
+                        raise InputError(record.refusal(file))
+                    else:
+                        self.bad_count += 1
+                        self.bad_records += [record.summary(file)] * (self.bad_count <= LISTED_BAD_RECORDS)
 
-    def _records(self, source: Source) -> Iterator[Record | BadRecord]:
-        if source.format == "text":
-            return text_records(source, self.options)
-        if source.format == "tokens":
-            return iter([token_file(source, self.options)])
-        rows = read_rows(source, self.options)
-        rows = map(self._renamed, rows) if source.identity in self.extra else rows
-        return records_of(rows, source.name, self.options, self.reading)
+    def entries(self, split: str, source: Source, on_read: Callable[[int], object] | None = None) -> Iterator[Entry]:
+        meter = _Meter(source.stored_bytes, on_read)
+        is_extra = bool(self.extra) and source.identity in self.extra
+        for file in self.files(replace(source, on_read=meter.advance) if on_read else source):
+            for place, record in self.records(file, is_extra):
+                if is_extra and split == "train" and isinstance(record, Labelled):
+                    record = replace(record, is_extra=True)
+                yield file.name, place, record
+        meter.advance(source.size)
+
+    def records(self, file: Source, is_extra: bool = False) -> Iterator[tuple[str, Record | BadRecord]]:
+        """Each record of a file that is no archive, after its place."""
+        options = self.options
+        if file.format not in _ROW_READERS and options.label_field:
+            options.check_they_apply([file.format])
+        if file.format == "text":
+            return ((f"line {line}", record) for line, record in text_records_with_lines(file, options))
+        if file.format == "html":
+            return iter([html_page(file, options)])
+        if file.format == "warc":
+            return crawled_pages(file, options, self.choices)
+        if file.format == "tokens":
+            return iter([("byte 1", token_file(file, options))])
+        rows = read_rows(file, options)
+        earlier = read_rows(replace(file, span=None), options) if file.span and file.span.start else ()
+        return placed_records(map(self._renamed, rows) if is_extra else rows, file.name, options, self.reading, earlier)
+
+    def report_choices(self, is_complete: bool = True) -> None:
+        """Say what reading has left out. Once it `is_complete`, refuse a flag that has applied to nothing."""
+        choices = self.choices
+        _report_skipped("Files skipped in archives", choices.skipped_names, choices.skipped)
+        if choices.other_responses:
+            log.info(f"Crawled responses left out, as they failed or are no HTML or text: {choices.other_responses:,}")
+        if is_complete and choices.formats:
+            self.options.check_they_apply(choices.formats)
+        for pattern in patterns_in(self.options.exclude) if is_complete else ():
+            if pattern not in choices.used_patterns:
+                log.warning(f"--exclude '{pattern}' matches no file.")
 
     def _renamed(self, row: Row | BadRecord) -> Row | BadRecord:
         """Rename the `text` and `label` columns of generated rows to the names that the first input uses."""
@@ -123,14 +173,6 @@ class Corpus:
             return row
         (place, values), options = row, self.options
         return place, {options.text_field or "text": values["text"], str(options.label_field): values["label"]}
-
-    def _skip(self, source: Source, bad: BadRecord) -> None:
-        message = f"{source.name}, {bad.place}: {bad.cause}"
-        if not self.options.skip_bad:
-            raise InputError(f"{message}. {bad.mend}, or pass --skip-bad to leave out such records.")
-        self.bad_count += 1
-        if len(self.bad_records) < LISTED_BAD_RECORDS:
-            self.bad_records.append(message)
 
 
 @dataclass
@@ -157,5 +199,14 @@ def _without(sources: list[Source], held_out: set[str]) -> list[Source]:
     return kept
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+def _report_skipped(title: str, names: list[str], count: int) -> None:
+    if count:
+        log.warning(
+            f"{title}, as hidden or not chosen by their names: {count:,} ({_some(names, count)}). "
+            "--include chooses others."
+        )
+
+
+def _some(names: list[str], count: int = 0) -> str:
+    more = (count or len(names)) - 3
+    return ", ".join(names[:3]) + (f" and {more:,} more" if more > 0 else "")

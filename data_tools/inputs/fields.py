@@ -35,7 +35,6 @@ class RowReading:
     """What a conversion adds to the flags, once it has its tokenizer."""
 
     chat_pairs: ChatPairs = "none"
-    check: Callable[[Record, str], None] | None = None  # gets a record and its place, and may raise `Unusable`
     use: FieldUse = field(default_factory=FieldUse)
     finds_preferences: bool = False  # whether a row with a chosen and a rejected answer is read as that
 
@@ -43,13 +42,24 @@ class RowReading:
 def records_of(
     rows: Iterable[Row | BadRecord], name: str, options: ReadOptions, reading: RowReading | None = None
 ) -> Iterator[Record | BadRecord]:
-    """A record for each row of a file. The first usable row decides which columns are read."""
-    reading = reading or RowReading()
-    read: RowToRecord | None = None
+    """A record for each row of a file."""
+    return (record for _, record in placed_records(rows, name, options, reading or RowReading()))
+
+
+def placed_records(
+    rows: Iterable[Row | BadRecord],
+    name: str,
+    options: ReadOptions,
+    reading: RowReading,
+    earlier: Iterable[Row | BadRecord] = (),
+) -> Iterator[tuple[str, Record | BadRecord]]:
+    """Each row's place and record. The file's first usable row, which may be an `earlier` one, decides the columns."""
+    choices = (_choose_columns(row[1], options, reading, name) for row in earlier if not isinstance(row, BadRecord))
+    read = next(filter(None, choices), None)
     unmatched = None
     for row in rows:
         if isinstance(row, BadRecord):
-            yield row
+            yield row.place, row
             continue
         place, values = row
         reading.use.see(values)
@@ -57,20 +67,18 @@ def records_of(
         if read is None:
             cause, fix = no_such_columns(values, options)
             unmatched = unmatched or InputError(f"{name}, {place}: {cause}. {fix}.")
-            yield BadRecord(place, cause, fix)
+            yield place, BadRecord(place, cause, fix)
             continue
         try:
             record = read(values)
             if options.label_field:
                 record = _labelled(record, options.label_field, values, f"{name}, {place}")
-            elif reading.check and not isinstance(record, str):
-                reading.check(record, f"{name}, {place}")
         except Unusable as error:
-            yield BadRecord(place, error.cause, error.fix)
+            yield place, BadRecord(place, error.cause, error.fix)
         except RecursionError:
-            yield BadRecord(place, "it nests too deeply")
+            yield place, BadRecord(place, "it nests too deeply")
         else:
-            yield record
+            yield place, record
     if unmatched and read is None:  # a wrong flag, which --skip-bad must not hide
         raise unmatched
 

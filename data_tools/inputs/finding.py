@@ -1,28 +1,43 @@
 """Expands the user's inputs, which may be folders, globs, URLs or pipes, into files."""
 
 import glob
+import hashlib
 import os
 import re
 import shutil
 import sys
+import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import BinaryIO
 
 from wcmatch.glob import DOTGLOB, GLOBSTAR, globmatch
 
+from data_tools.common.buckets.bucket import Status
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store, is_url
+from data_tools.common.work import WORK_FOLDER
 from data_tools.inputs import hub
-from data_tools.inputs.formats import UNREADABLE, format_by_content, format_by_name, is_bookkeeping
+from data_tools.inputs.choosing import NOTHING_CHOSEN, Choices, Chooser
+from data_tools.inputs.formats import (
+    ARCHIVES,
+    UNREADABLE,
+    format_by_content,
+    format_by_name,
+    is_bookkeeping,
+    recognise,
+    unread_kind,
+)
 from data_tools.inputs.mds import listed_shards
 from data_tools.inputs.options import ReadOptions
-from data_tools.inputs.source import Source
+from data_tools.inputs.source import Source, local_version
 
 _WILDCARD = re.compile(r"[*?\[]")
-_matches = partial(globmatch, flags=GLOBSTAR | DOTGLOB)
+_NO_FILE = Status("", -1)
 
 
 @dataclass
@@ -33,34 +48,38 @@ class Finder:
     skipped: list[Source] = field(default_factory=list)
     saw_folder: bool = False
     _pipes: set[str] = field(default_factory=set)
+    as_first_release: bool = False
+
+    def __post_init__(self) -> None:
+        self.chooser = Chooser(self.options, Choices(), self.as_first_release)
 
     def find(self, inputs: Sequence[str], split: str) -> list[Source]:
         """The files of these inputs, in the order given, and sorted by name within a folder."""
         sources = []
         for name in map(str, inputs):
             try:
-                found = list(self._expand(name, split))
+                skipped, found = len(self.skipped), list(self._expand(name, split))
             except OSError as error:
                 raise InputError(f"Cannot read {error.filename or name}: {error.strerror}. Fix that.") from None
-            if not found:
-                raise InputError(
-                    f"There is nothing to convert in {name}: no file there has a known suffix or matches --include. "
-                    "Choose some with --include, such as --include '*.py'."
-                )
+            is_excluded = [source.name for source in self.skipped[skipped:]] == [name]  # as of those that a shell lists
+            if not found and not is_excluded:
+                raise InputError(NOTHING_CHOSEN.format(name))
             sources += found
+        if inputs and not sources:
+            raise InputError(NOTHING_CHOSEN.format(f"the {split} input"))
         return sources
 
     def _expand(self, name: str, split: str) -> Iterator[Source]:
         if name == "-":
             yield self._piped("standard input", sys.stdin.buffer)
         elif name.startswith(hub.SCHEME):
-            yield Source(hub.with_split(name, split, self.options), "hf", 0, self.scratch)
+            yield Source(hub.with_split(name, split, self.options), "hf", 0, self.scratch, version=uuid.uuid4().hex)
         elif is_url(name):
             yield from self._remote(name)
         elif os.path.isdir(name := os.path.expanduser(name)):
             yield from self._folder(str(Path(name)), dict(self._files_below(Path(name))))
         elif os.path.isfile(name):
-            yield self._named(name, os.path.getsize(name))
+            yield from self._unless_excluded(name, _status(name))
         elif os.path.exists(name):
             with open(name, "rb") as pipe:
                 yield self._piped(name, pipe)
@@ -75,25 +94,23 @@ class Finder:
             if path.is_dir() and "**" not in pattern:  # or else its files match too
                 yield from self._folder(str(path), dict(self._files_below(path)))
             elif path.is_file() and not self.is_output(path):
-                yield from self._matched(str(path), path.stat().st_size)
+                yield from self._matched(str(path), _status(path), pattern)
 
     def _remote(self, url: str) -> Iterator[Source]:
         url = url.rstrip("/")
-        if wildcard := _WILDCARD.search(url):
-            folder = url[: wildcard.start()].rpartition("/")[0]
-            listed, pattern = Store(folder).files(), url.removeprefix(f"{folder}/")
-            files = {f"{folder}/{name}": size for name, size in listed.items() if _matches(name, pattern)}
-            for name, size in files.items():
-                yield from self._matched(name, size)
-        elif files := {f"{url}/{name}": size for name, size in Store(url).files().items()}:
+        if _WILDCARD.search(url):
+            folder = _fixed_folder(url)
+            matches = partial(globmatch, patterns=url.removeprefix(folder), flags=GLOBSTAR | DOTGLOB)
+            listed = _objects_below(folder.removesuffix("/"))
+            files = {name: status for name, status in listed.items() if matches(name.removeprefix(folder))}
+            for name, status in files.items():
+                yield from self._matched(name, status, url)
+        elif files := _objects_below(url):
             yield from self._folder(url, files)
         else:
-            source = Source(url, "", 0, self.scratch)
-            try:
-                yield self._named(url, source.path().stat().st_size)  # a Store gives sizes only in a listing
-                return
-            except FileNotFoundError:
-                pass
+            with suppress(FileNotFoundError):
+                files = {url: Store(url).status()}
+                yield from self._unless_excluded(url, files[url])
         if not files:
             raise InputError(f"The input {url} does not exist. Check the bucket and the path.")
 
@@ -102,64 +119,82 @@ class Finder:
             raise InputError(f"{name.capitalize()} is given twice, and can be read only once. Save it to a file.")
         self._pipes.add(name)
         self.scratch.mkdir(parents=True, exist_ok=True)
-        copy = self.scratch / f"input-pipe-{len(self._pipes)}"
-        with copy.open("wb") as out:
+        with tempfile.NamedTemporaryFile(prefix="input-pipe-", dir=self.scratch, delete=False) as out:
             shutil.copyfileobj(pipe, out)
-        source = Source(name, "", copy.stat().st_size, self.scratch, copy)
-        return replace(source, format=self.options.format or format_by_content(source.head()))
+        with (copy := Path(out.name)).open("rb") as file:
+            version = hashlib.file_digest(file, "sha256").hexdigest()
+        return self._identified(Source(name, "", copy.stat().st_size, self.scratch, copy, version=version), None)
 
-    def _named(self, name: str, size: int) -> Source:
-        format = self.options.format or format_by_name(name)
+    def _unless_excluded(self, name: str, status: Status, pattern: str = "") -> Iterator[Source]:
+        folder = _fixed_folder(pattern or name).removeprefix("./")
+        if self.chooser.excludes(name.removeprefix("./").removeprefix(folder), folder):
+            self.skipped.append(self._source(name, UNREADABLE, status))
+        else:
+            yield self._identified(self._source(name, "", status), self.chooser.format_of(name))
+
+    def _matched(self, name: str, status: Status, pattern: str) -> Iterator[Source]:
+        if self.chooser.format_of(name) == UNREADABLE and not self.options.format:
+            self.skipped.append(self._source(name, UNREADABLE, status))
+        else:
+            yield from self._unless_excluded(name, status, pattern)
+
+    def _identified(self, source: Source, by_name: str | None) -> Source:
+        """The source with its format. --format says what the files are, and in an archive those are its members."""
+        format = by_name or format_by_content(source.head())
+        format = format if format in ARCHIVES else self.options.format or format
         if format == UNREADABLE:
+            kind = unread_kind(source.name) or recognise(source.head()) or "XML"
             raise InputError(
-                f"{name}: the converter does not read this kind of file. Unpack it or save it as text, CSV or JSONL, "
+                f"{source.name} is {kind}, which the converter does not read. Save it as text, CSV or JSONL, "
                 "or say what it is with --format."
             )
-        source = Source(name, format or "", size, self.scratch)
-        return source if format else replace(source, format=format_by_content(source.head()))
+        return replace(source, format=format)
 
-    def _matched(self, name: str, size: int) -> Iterator[Source]:
-        if format_by_name(name) == UNREADABLE and not self.options.format:
-            self.skipped.append(Source(name, UNREADABLE, size, self.scratch))
-        else:
-            yield self._named(name, size)
+    def _source(self, name: str, format: str, status: Status, is_in_folder: bool = False) -> Source:
+        return Source(name, format, status.size, self.scratch, version=status.version, is_in_folder=is_in_folder)
 
-    def _folder(self, folder: str, files: dict[str, int]) -> Iterator[Source]:
+    def _folder(self, folder: str, files: dict[str, Status]) -> Iterator[Source]:
         self.saw_folder = True
-        shards = _mds_shards(files)
-        has_arrow = any(format_by_name(name) == "arrow" for name in files)
-        for name, size in files.items():
-            format = format_by_name(name)
-            if (format == "mds" and name not in shards) or is_bookkeeping(name, bool(shards), has_arrow):
+        formats = {name: format_by_name(name) for name in files}
+        shards, has_arrow = _mds_shards(formats), "arrow" in formats.values()
+        for name, status in files.items():
+            if (formats[name] == "mds" and name not in shards) or is_bookkeeping(name, bool(shards), has_arrow):
                 continue
-            below = PurePosixPath(name.removeprefix(f"{folder}/"))
-            if size >= 0 and not any(part.startswith(".") for part in below.parts) and self._chosen(below, format):
-                yield Source(name, self.options.format or format or "text", size, self.scratch)
+            format = self.chooser.format_within(name.removeprefix(f"{folder}/"), folder=folder)
+            if format and status is not _NO_FILE:
+                yield self._source(name, format, status, is_in_folder=True)
             else:
-                self.skipped.append(Source(name, UNREADABLE, size, self.scratch))
+                self.skipped.append(self._source(name, UNREADABLE, status))
 
-    def _chosen(self, below: PurePosixPath, format: str | None) -> bool:
-        if format == UNREADABLE and not self.options.format:
-            return False
-        if not self.options.include:
-            return format not in (None, UNREADABLE)
-        patterns = filter(None, map(str.strip, self.options.include.lower().split(",")))
-        return _matches(str(below).lower(), [f"**/{pattern}" for pattern in patterns])
-
-    def _files_below(self, folder: Path, above: frozenset[str] = frozenset()) -> Iterator[tuple[str, int]]:
-        """Each file and its size, through links. A hidden folder such as .git, or a link loop, has the size -1."""
+    def _files_below(self, folder: Path, above: frozenset[str] = frozenset()) -> Iterator[tuple[str, Status]]:
+        """Each file, through links. A hidden folder such as .git, or a link loop, stands as one that is no file."""
         above |= {os.path.realpath(folder)}
-        for path in sorted(folder.iterdir()):
+        for path in (folder / name for name in sorted(os.listdir(folder)) if name != WORK_FOLDER):
             if path.is_dir() and not path.name.startswith(".") and os.path.realpath(path) not in above:
                 yield from self._files_below(path, above)
             elif not self.is_output(path):
-                yield str(path), path.stat().st_size if path.is_file() else -1
+                yield str(path), _status(path) if path.is_file() else _NO_FILE
 
 
-def _mds_shards(files: dict[str, int]) -> set[str]:
+def _fixed_folder(pattern: str) -> str:
+    """The folders before the first wildcard, with the slash after them."""
+    return "".join(_WILDCARD.split(pattern)[0].rpartition("/")[:2])
+
+
+def _status(path: str | Path) -> Status:
+    file = os.stat(path)
+    return Status(local_version(file), file.st_size)
+
+
+def _objects_below(folder: str) -> dict[str, Status]:
+    listed = Store(folder).listing()
+    return {f"{folder}/{name}": status for name, status in listed.items() if WORK_FOLDER not in name.split("/")}
+
+
+def _mds_shards(files: dict[str, str | None]) -> set[str]:
     """One file for each MDS shard, though streaming may have left both a compressed and a decompressed copy."""
     shards = set()
-    for folder in sorted({os.path.dirname(name) for name in files if format_by_name(name) == "mds"}):
+    for folder in sorted({os.path.dirname(name) for name in files if files[name] == "mds"}):
         for shard in listed_shards(folder or "."):
             names = [os.path.join(folder, name) for name in shard["names"]]
             present = [name for name in names if name in files]

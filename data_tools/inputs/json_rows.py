@@ -1,5 +1,7 @@
 """Reads JSON lines, and JSON arrays of any length. The content decides which, since C4's .json files hold lines."""
 
+import codecs
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -12,7 +14,7 @@ from data_tools.common.errors import InputError
 from data_tools.inputs.decoding import NAME_THE_ENCODING, TextFile, undecodable_cause
 from data_tools.inputs.options import ReadOptions
 from data_tools.inputs.rows import MAX_RECORD_BYTES, SAVE_AS_TEXT, TOO_LARGE, BadRecord, Row
-from data_tools.inputs.source import BLOCK, Source
+from data_tools.inputs.source import BLOCK, COMPRESSED_SUFFIX, Source, Span
 
 _TOO_DEEP = "it nests too deeply, or holds too long a number"
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -20,18 +22,46 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 def json_rows(source: Source, options: ReadOptions) -> Iterator[Row | BadRecord]:
+    if source.span:
+        yield from _line_rows(iter(_lines_within(source, source.span)))
+        return
     file = TextFile.of(source, options.encoding)
-    is_array = re.match(r"\s*\[" if source.format == "json" else r"\s*\[\s*[{\]]", file.head)
-    is_indented = re.match(r"\s*\{[ \t]*[\r\n]", file.head)
-    if is_array or is_indented:
+    if _is_indented_or_an_array(file):
         with file.open() as text:
             yield from _ValueStream(text, source.name).rows(options.text_field or "text")
-    elif file.encoding == "utf-8-sig" and not file.ends_lines_with_cr:
+    elif _is_plain_utf8(file):
         with source.open() as raw:  # orjson is fastest on bytes
             yield from _line_rows(iter(partial(raw.readline, MAX_RECORD_BYTES), b""))
     else:
         with file.open() as text:
             yield from _line_rows(map(str.encode, iter(partial(text.readline, MAX_RECORD_BYTES), "")))
+
+
+def can_be_read_in_spans(source: Source, options: ReadOptions) -> bool:
+    """Whether a record begins after every line feed among the stored bytes."""
+    if source.format not in ("json", "jsonl") or COMPRESSED_SUFFIX.search(source.name) or source.is_compressed():
+        return False
+    file = TextFile.of(source, options.encoding)
+    return _is_plain_utf8(file) and not _is_indented_or_an_array(file)
+
+
+def _is_indented_or_an_array(file: TextFile) -> bool:
+    is_array = re.match(r"\s*\[" if file.source.format == "json" else r"\s*\[\s*[{\]]", file.head)
+    return bool(is_array or re.match(r"\s*\{[ \t]*[\r\n]", file.head))
+
+
+def _is_plain_utf8(file: TextFile) -> bool:
+    return codecs.lookup(file.encoding).name in ("utf-8", "utf-8-sig") and not file.ends_lines_with_cr
+
+
+def _lines_within(source: Source, span: Span) -> list[bytes]:
+    with source.open_stored() as file:
+        before = file.seek(max(span.start - 1, 0))  # the byte that tells whether a line begins at the start
+        lines = io.BytesIO(file.read(span.stop - before)).readlines()[bool(span.start) :]
+        if lines and not lines[-1].endswith(b"\n"):
+            lines[-1] += file.readline(MAX_RECORD_BYTES)
+    span.lines = len(lines)
+    return lines
 
 
 def _line_rows(lines: Iterator[bytes]) -> Iterator[Row | BadRecord]:

@@ -32,8 +32,8 @@ def _parse_index(content: bytes) -> list[dict[str, Any]]:
 
 
 def mds_rows(source: Source, options: ReadOptions) -> Iterator[Row | BadRecord]:
-    folder, _, name = source.name.rpartition("/")
-    shard = next((shard for shard in listed_shards(folder or ".") if name in shard["names"]), None)
+    folder, _, name = source.store.url.rpartition("/")
+    shard = next((shard for shard in listed_shards(folder) if name in shard["names"]), None)
     if shard is None:
         raise InputError(f"{source.name} is not listed in the index.json beside it. Leave it out.")
     if _DECODERS.keys().isdisjoint(shard["column_encodings"]):

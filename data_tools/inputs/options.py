@@ -1,19 +1,21 @@
 """The flags that say how the inputs are read."""
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 
 from data_tools.common.errors import InputError, did_you_mean
 from data_tools.common.flags import add_flags, flag, flag_name
 
-_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "tokens")
+FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "tokens", "spreadsheet", "html", "warc")
+ROW_FORMATS = {"json", "jsonl", "csv", "tsv", "spreadsheet", "parquet", "arrow", "mds", "hf"}
 # The scope of a flag: the formats that it applies to, and how a message names them.
-_ROWS = ({"json", "jsonl", "csv", "tsv", "parquet", "arrow", "mds", "hf"}, "rows, such as JSONL, CSV or Parquet")
-_FILES = (set(_FORMATS), "files")
+_ROWS = (ROW_FORMATS, "rows, such as JSONL, CSV or Parquet")
+_FILES = (set(FORMATS), "files")
 _PLAIN_TEXT = ({"text"}, "plain text")
-_ANY_TEXT = ({"text", "json", "jsonl", "csv", "tsv"}, "text, JSON and CSV")
+_ANY_TEXT = ({"text", "json", "jsonl", "csv", "tsv", "html", "warc"}, "text, JSON, CSV and web pages")
 _CSV = ({"csv", "tsv"}, "CSV and TSV")
+_TABLES = ({"csv", "tsv", "spreadsheet"}, "CSV, TSV and spreadsheets")
 _HUB = ({"hf"}, "hf:// datasets")
 _TOKENS = ({"tokens"}, "token files, such as train.bin")
 
@@ -26,8 +28,8 @@ class ReadOptions:
     prompt_field: str | None = flag("K", "the column that holds the prompt of a pair", scope=_ROWS)
     response_field: str | None = flag("K", "the column that holds the response of a pair", scope=_ROWS)
     messages_field: str | None = flag("K", "the column that holds a chat's list of messages", scope=_ROWS)
-    format: str | None = flag(None, "what the files are (default: by their names)", scope=_FILES, choices=_FORMATS)
-    include: str | None = flag("PATTERNS", "the files to take from folders, such as '*.py,*.c'")
+    format: str | None = flag(None, "what the files are (default: by their names)", scope=_FILES, choices=FORMATS)
+    include: str | None = flag("PATTERNS", "the files to take from folders and archives, such as '*.py,*.c'")
     split_on: str | None = flag(
         None, "what ends a document (default: file)", scope=_PLAIN_TEXT, choices=("file", "lines", "blank-lines")
     )
@@ -44,6 +46,9 @@ class ReadOptions:
     label_field: str | None = flag("K", "the column that holds each text's class, for a classifier", scope=_ROWS)
     text_pair_field: str | None = flag("K", "with --text-field: the column of a second text to classify", scope=_ROWS)
     rejected_field: str | None = flag("K", "with --response-field: the column of a worse response", scope=_ROWS)
+    exclude: Sequence[str] | None = flag("GLOB", "files or folders to leave out; may be repeated", action="append")
+    no_header: bool = flag(None, "the first row is data, and the columns are named 1, 2, ...", False, scope=_TABLES)
+    quote_char: str | None = flag("CHAR", "what quotes CSV cells (default: the double quotation mark)", scope=_CSV)
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -68,6 +73,10 @@ class ReadOptions:
             raise InputError(
                 f"--delimiter {self.delimiter} is not a valid delimiter. Give one character, such as ';' or '\\t'."
             )
+        if self.quote_char and (len(self.quote_char) != 1 or self.quote_char in f"\r\n{self.delimiter or ',;'}"):
+            raise InputError(f"""--quote-char {self.quote_char} cannot quote a cell. Give one such as "'".""")
+        if self.quote_char and self.no_quotes:
+            raise InputError("--quote-char and --no-quotes both say how cells are quoted. Give one of them.")
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
@@ -9,7 +10,8 @@ from pathlib import Path
 from data_tools.common.records import LongText
 from data_tools.common.storage import replacing
 from data_tools.inputs.decoding import NotText, TextFile
-from data_tools.inputs.options import ReadOptions, unescape
+from data_tools.inputs.formats import DESCRIPTIONS, recognise
+from data_tools.inputs.options import FORMATS, ReadOptions, unescape
 from data_tools.inputs.rows import BadRecord
 from data_tools.inputs.source import BLOCK, Source
 
@@ -19,18 +21,37 @@ _LOOKAHEAD = 4096  # a boundary this near the end of a block may continue in the
 
 
 def text_records(source: Source, options: ReadOptions) -> Iterator[str | LongText | BadRecord]:
+    return (record for _, record in text_records_with_lines(source, options))
+
+
+def text_records_with_lines(source: Source, options: ReadOptions) -> Iterator[tuple[int, str | LongText | BadRecord]]:
+    """Each record, after the number of the line on which it begins."""
+    if not options.format and (found := recognise(source.head())):
+        fix = f"Pass --format {found}" if found in FORMATS else "Convert it to text"
+        yield 1, BadRecord("line 1", f"it is {DESCRIPTIONS.get(found, found)}, and not text", f"{fix}, or leave it out")
+        return
     if options.separator:
         # The line breaks around a separator that has a line to itself belong to neither document.
         boundary = rf"\n?{re.escape(unescape(options.separator))}\n?|\n\Z"
     elif options.split_on in _BOUNDARIES:
         boundary = _BOUNDARIES[options.split_on]
     else:
-        yield _whole(source, options)
+        yield 1, _whole(source, options)
         return
-    blocks = TextFile.of(source, options.encoding).blocks()
+    blocks, lines = TextFile.of(source, options.encoding).blocks(), _LineCount()
     if options.split_on == "blank-lines":
-        blocks = chain([next(blocks, "").lstrip("\n")], blocks)
-    yield from _documents(_pieces(blocks, re.compile(boundary)), source)
+        first = next(blocks, "")
+        lines.count += len(first) - len(first := first.lstrip("\n"))
+        blocks = chain([first], blocks)
+    line = lines.count
+    for document in _documents(_pieces(blocks, re.compile(boundary), lines), source):
+        yield line, document
+        line = lines.count
+
+
+@dataclass
+class _LineCount:
+    count: int = 1
 
 
 def _whole(source: Source, options: ReadOptions) -> str | LongText | BadRecord:
@@ -50,7 +71,7 @@ def _whole(source: Source, options: ReadOptions) -> str | LongText | BadRecord:
         return error.bad
 
 
-def _pieces(blocks: Iterator[str], boundary: re.Pattern[str]) -> Iterator[str | None]:
+def _pieces(blocks: Iterator[str], boundary: re.Pattern[str], lines: _LineCount) -> Iterator[str | None]:
     """The text in pieces of bounded length, with None at each boundary."""
     text = ""
     for block in chain(blocks, [None]):
@@ -60,10 +81,12 @@ def _pieces(blocks: Iterator[str], boundary: re.Pattern[str]) -> Iterator[str | 
             if match.end() > settled:
                 settled = min(settled, match.start())
                 break
+            lines.count += text.count("\n", start, match.end())
             yield text[start : match.start()]
             yield None
             start = match.end()
         if settled > start:
+            lines.count += text.count("\n", start, settled)
             yield text[start:settled]
         text = text[max(start, settled) :]
 

@@ -19,4 +19,11 @@ class BadRecord(NamedTuple):
     mend: str = "Fix or remove it"  # the fix, for the message
 
     def message(self, file: str) -> str:
-        return f"{file}, {self.place}: {self.cause}. {self.mend}."
+        return f"{self.summary(file)}. {self.mend}."
+
+    def refusal(self, file: str) -> str:
+        """The message of a command that has --skip-bad."""
+        return f"{self.summary(file)}. {self.mend}, or pass --skip-bad to leave out such records."
+
+    def summary(self, file: str) -> str:
+        return f"{file}, {self.place}: {self.cause}"

@@ -3,6 +3,7 @@
 import json
 import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -12,13 +13,13 @@ Values = Mapping[str, Any]
 _MOST_NAMES = 200  # a file whose keys are all different must not fill the memory
 
 
+@dataclass
 class FieldUse:
     """Reads fields, and remembers which of those that it has seen were never asked for."""
 
-    def __init__(self) -> None:
-        self._seen: dict[str, Any] = {}
-        self._read: set[str] = set()
-        self.warnings: dict[str, None] = {}
+    _seen: dict[str, Any] = field(default_factory=dict)
+    _read: set[str] = field(default_factory=set)
+    warnings: dict[str, None] = field(default_factory=dict)
 
     @property
     def unread(self) -> list[str]:
@@ -27,6 +28,11 @@ class FieldUse:
     def see(self, values: Values) -> None:
         if not values.keys() <= self._seen.keys() and len(self._seen) < _MOST_NAMES:
             self._seen |= dict.fromkeys(values)
+
+    def add(self, other: "FieldUse") -> None:
+        self.see(other._seen)
+        self._read |= other._read
+        self.warnings |= other.warnings
 
     def read(self, *names: str) -> None:
         self._read.update(names)

@@ -6,9 +6,10 @@ from typing import Any
 from data_tools.common.errors import InputError
 from data_tools.common.ownership import not_ours
 from data_tools.common.storage import Store
+from data_tools.common.work import WORK_FOLDER
 from data_tools.output.inventory import TOKENIZER_LIST, Inventory, list_tokenizer
 from data_tools.output.journal import Journal
-from data_tools.output.manifest import FILENAME, UNFINISHED, Manifest
+from data_tools.output.manifest import FILENAME, SPLITS, UNFINISHED, Manifest
 from data_tools.output.shards import list_shards
 
 _FIX = "choose another --out."
@@ -99,6 +100,11 @@ class Destination:
         self.drop_journal()
 
     def drop_journal(self) -> None:
+        """With the work folder, and what killed workers have left of the shards that they were writing."""
+        (self.store.patient() / WORK_FOLDER).remove_folder()
+        for split in () if self.store.is_remote else SPLITS:
+            for half_written in (self.store / split).path.glob(".shard.*.mds.*.tmp"):
+                half_written.unlink(missing_ok=True)
         (self.store.patient() / UNFINISHED).remove()
 
     def refusal(self, content: str) -> InputError:

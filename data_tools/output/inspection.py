@@ -60,6 +60,12 @@ def describe(location: str, manifest: Manifest) -> str:
     }
     if any(left_out.values()):
         lines.append("left out    " + ", ".join(f"{name}: {count:,}" for name, count in left_out.items() if count))
+    lines += [
+        f"{'' if number else 'curation':12}{stage.name} {stage.summary()}"
+        for number, stage in enumerate(manifest.stages)
+    ]
+    if manifest.overlap:
+        lines.append(f"overlap     {manifest.overlap:,} training documents are in the validation or test input too")
     if budgets := [f"{n:,} {unit}" for unit in ("documents", "tokens") if (n := manifest.settings.get(f"max_{unit}"))]:
         lines.append(f"budget      {' or '.join(budgets)}: {'reached' if manifest.budget_reached else 'not reached'}")
     lines += ["", f"split {'documents':>13} {'tokens':>17} {'rows':>13} {'text bytes':>17} {'bytes/token':>12}"]

@@ -9,9 +9,8 @@ from typing import Any
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
 from data_tools.output.journal import Journal
-from data_tools.output.manifest import FILENAME, UNFINISHED, Manifest
+from data_tools.output.manifest import FILENAME, SPLITS, UNFINISHED, Manifest
 from data_tools.output.shards import INDEX
-from data_tools.output.writing import SPLITS
 
 # The manifest and the indexes explain every file but the tokenizer's, so this lists those. The first release had none.
 TOKENIZER_LIST = ".tokenizer-files.json"
@@ -43,6 +42,10 @@ class Inventory:
                 own.add(name)
         foreign = [name for name in sizes if name not in own and _OUR_NAMES.fullmatch(name)]
         return cls({name: size for name, size in sizes.items() if name in own}, foreign, journal)
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return bool(_OUR_NAMES.fullmatch(f"tokenizer/{name}"))
 
 
 def list_tokenizer(out: Store, names: Iterable[str]) -> None:

@@ -1,13 +1,18 @@
-"""The progress of an unfinished conversion. It is saved after each shard, and removed once the manifest is written."""
+"""The progress of an unfinished conversion. It is removed once the manifest is written."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from data_tools.common.buckets.transfers import PARTS_AT_ONCE, in_parallel
 from data_tools.common.storage import Store
-from data_tools.output.manifest import UNFINISHED, Split
+from data_tools.common.work import WORK_FOLDER, key_of
+from data_tools.output.manifest import SPLITS, UNFINISHED, Split
+
+_VERSION = 2  # the first was written whole after every shard
 
 
 @dataclass(frozen=True)
@@ -64,11 +69,15 @@ class Tally:
 
 @dataclass
 class Journal:
+    """It is written whole only when a run begins. After that each shard adds small files to the work folder."""
+
     settings: dict[str, Any]
     fingerprint: str
     engine: str
     shards: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by split, their entries for index.json
     tallies: dict[str, Tally] = field(default_factory=dict)  # by split, of the batches that lie wholly in those shards
+    jobs: str = ""  # the key of the jobs that the tallies count as batches
+    format_version: int = _VERSION
 
     def files(self) -> dict[str, int]:
         """The size of each shard that is written."""
@@ -79,14 +88,46 @@ class Journal:
         return sum(entry["samples"] for entry in self.shards.get(split, []))
 
     def write(self, out: Store) -> None:
-        (out / UNFINISHED).write(json.dumps(asdict(self)).encode())
+        if not self.shards:  # an earlier attempt's shards are about to be removed
+            self._progress(out).remove_folder()
+        (out / UNFINISHED).write(json.dumps(asdict(self) | {"format_version": _VERSION}).encode())
+
+    def record(self, out: Store, split: str, entry: dict[str, Any], tally: Tally) -> None:
+        """Add a shard that is stored. A tally that lags behind only has more tokenized again."""
+        entries = self.shards.setdefault(split, [])
+        (self._progress(out) / f"{split}.{len(entries)}.json").write(json.dumps(entry).encode())
+        entries.append(entry)
+        if tally != self.tallies.get(split):
+            (self._progress(out) / f"{split}.json").write(json.dumps(vars(tally)).encode())
+            self.tallies[split] = tally
 
     @classmethod
     def read(cls, out: Store) -> "Journal | None":
         """The journal in `out`, or None if the file there is missing or is not a journal."""
         try:
-            journal = cls(**json.loads((out / UNFINISHED).read()))
+            journal = cls(**{"format_version": 1} | json.loads((out / UNFINISHED).read()))
             tallies: dict[str, Any] = journal.tallies
-            return replace(journal, tallies={split: Tally(**tally) for split, tally in tallies.items()})
+            journal.tallies = {split: Tally(**tally) for split, tally in tallies.items()}
         except (FileNotFoundError, ValueError, TypeError, AttributeError):
             return None
+        journal._add_progress(journal._progress(out))
+        return journal
+
+    def _progress(self, out: Store) -> Store:
+        return (
+            out / WORK_FOLDER / f"journal-{key_of(json.dumps(self.settings), self.fingerprint, self.engine, self.jobs)}"
+        )
+
+    def _add_progress(self, folder: Store) -> None:
+        def read(name: str, _: object) -> Any:
+            with suppress(FileNotFoundError, ValueError):
+                return json.loads((folder / name).read())
+
+        names = [name for name in folder.files() if not name.startswith(".")]
+        found = dict(zip(names, in_parallel(read, names, PARTS_AT_ONCE if folder.is_remote else 1), strict=True))
+        for split in SPLITS:
+            while entry := found.get(f"{split}.{len(self.shards.get(split, []))}.json"):
+                self.shards.setdefault(split, []).append(entry)
+            is_whole = all(found.values()) and f"{split}.{len(self.shards.get(split, [])) + 1}.json" not in found
+            if is_whole and (tally := found.get(f"{split}.json")):
+                self.tallies[split] = Tally(**tally)

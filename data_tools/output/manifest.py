@@ -6,10 +6,15 @@ from typing import Any
 
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
-from data_tools.tokenizing.tokenizer import FastTokenizer, fingerprint, full_fingerprint, vocab_size
+from data_tools.common.work import WORK_FOLDER
+from data_tools.filters.stages import Stage
+from data_tools.filters.survey import Survey
+from data_tools.tokenizing.tokenizer import FastTokenizer, fingerprint, full_fingerprint, token_dtype, vocab_size
 
 FORMAT_VERSION = 2
 PREFERENCE_VERSION = 3  # only shards of preferences have it, which an earlier reader would take for their chosen half
+CURATED_VERSION = 4  # only manifests with `stages` or `overlap` have it
+SPLITS = ("train", "val", "test")
 FILENAME = "manifest.json"
 UNFINISHED = "unfinished.json"  # the journal of a conversion that is under way, or was stopped
 
@@ -72,6 +77,8 @@ class Manifest:
     unwanted_dialogues: int = 0  # with no answer to learn
     spelled_special_tokens: dict[str, int] = field(default_factory=dict)  # how often the texts hold each
     equal_pairs: int = 0  # preferences whose two answers are the same
+    stages: list[Stage] = field(default_factory=list)  # of curation
+    overlap: int = 0  # training documents whose text is in --val or --test too
 
     @property
     def longest_document(self) -> int:
@@ -82,6 +89,8 @@ class Manifest:
         fields = asdict(self)
         if self.format_version < PREFERENCE_VERSION:
             del fields["equal_pairs"]
+        if self.format_version < CURATED_VERSION:
+            del fields["stages"], fields["overlap"]
         (shards / FILENAME).write(json.dumps(fields, indent=2).encode() + b"\n")
 
     @classmethod
@@ -89,16 +98,17 @@ class Manifest:
         file = shards / FILENAME
         try:
             fields = json.loads(file.read())
-            if fields["format_version"] > PREFERENCE_VERSION:
+            if fields["format_version"] > CURATED_VERSION:
                 raise InputError(
                     f"{file} has format version {fields['format_version']}, and this composer-lm reads up to "
-                    f"{PREFERENCE_VERSION}. Upgrade composer-lm."
+                    f"{CURATED_VERSION}. Upgrade composer-lm."
                 )
             fields["tokenizer"] = TokenizerInfo(**fields["tokenizer"])
             fields["splits"] = {name: Split(**split) for name, split in fields["splits"].items()}
+            fields["stages"] = [Stage(**stage) for stage in fields.get("stages", [])]
             return cls(**fields)
         except FileNotFoundError:
-            if UNFINISHED in shards.files():
+            if any(name.startswith((UNFINISHED, WORK_FOLDER)) for name in shards.files()):
                 raise InputError(
                     f"There are no finished shards at {shards}: their conversion is unfinished. If it was stopped, "
                     "run the same command again, and it resumes."
@@ -111,3 +121,33 @@ class Manifest:
             raise InputError(
                 f"{file} is damaged, or is another program's ({error!r}). Convert the corpus again."
             ) from None
+
+
+def manifest_of(
+    survey: Survey, info: TokenizerInfo, splits: dict[str, Split], settings: dict[str, Any], engine: str
+) -> Manifest:
+    """It has the lowest format version that can say all of it."""
+    version = PREFERENCE_VERSION if survey.kind == "preference" else FORMAT_VERSION
+    return Manifest(
+        seq_len=settings["seq_len"],
+        dtype=token_dtype(info.vocab_size),
+        tokenizer=info,
+        splits=splits,
+        settings=settings | json.loads(json.dumps(asdict(survey.corpus.options))),  # as they will be read back
+        format_version=CURATED_VERSION if survey.stages or survey.overlap else version,
+        skipped_files=survey.corpus.skipped_files + survey.corpus.choices.skipped,
+        empty_documents=survey.left_out["empty"],
+        short_documents=survey.left_out["short"],
+        duplicate_documents=survey.left_out["duplicate"],
+        bad_records=survey.left_out["bad"],
+        budget_reached=survey.budget_reached,
+        kind=survey.kind,
+        engine=engine,
+        labels=survey.labels,
+        text_pairs=survey.has_text_pairs,
+        unwanted_dialogues=survey.left_out["unwanted"],
+        spelled_special_tokens=dict(survey.found.spelled),
+        equal_pairs=survey.left_out["tie"],
+        stages=survey.stages,
+        overlap=survey.overlap,
+    )

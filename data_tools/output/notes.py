@@ -5,7 +5,10 @@ from collections import Counter
 
 from data_tools.common.errors import InputError
 from data_tools.common.records import Answered
-from data_tools.filters.survey import Survey
+from data_tools.filters.findings import Findings
+from data_tools.filters.quality import FILTERS
+from data_tools.filters.survey import Kept, Survey
+from data_tools.inputs.corpus import Corpus
 from data_tools.output.inspection import stretches
 from data_tools.output.journal import Journal
 from data_tools.output.manifest import Split
@@ -19,32 +22,56 @@ log = logging.getLogger(__name__)
 
 _SHOWN_CHARACTERS = 400  # of each stretch of the first dialogue
 _SHOWN_STRETCHES = 12
+_ENGLISH_ONLY = "Its rules suit English prose, and not code or other languages: change its thresholds, or remove it. "
 _FIRST_PREFERENCE = "preference pair, with its chosen and then its rejected answer"
 
 
-def report_survey(survey: Survey, checks: TextChecks) -> None:
-    if unread := survey.corpus.reading.use.unread:
+def report_reading(
+    corpus: Corpus, bad: int, listed: list[str], of_dialogues: bool = False, is_whole: bool = True
+) -> None:
+    """What was not read. `bad` counts the records that were skipped, of which the first are `listed`."""
+    corpus.report_choices(is_whole)
+    if unread := corpus.reading.use.unread:
         more = f" and {len(unread) - 20:,} more" if len(unread) > 20 else ""
-        say = log.warning if survey.kind in ("dialogue", "preference") else log.info
+        say = log.warning if of_dialogues else log.info
         say(f"Fields that were not read: {', '.join(repr(name[:40]) for name in unread[:20])}{more}")
-    for warning in survey.corpus.reading.use.warnings:
+    for warning in corpus.reading.use.warnings:
         log.warning(warning)
+    if bad:
+        rest = [f"and {bad - len(listed):,} more"] if bad > len(listed) else []
+        log.warning("\n  ".join([f"Bad records left out: {bad:,}", *listed, *rest]))
+
+
+def report_survey(survey: Survey, checks: TextChecks) -> None:
+    of_dialogues = survey.kind in ("dialogue", "preference")
+    report_reading(survey.corpus, survey.left_out["bad"], survey.bad_records, of_dialogues, not survey.budget_reached)
     if empty := survey.left_out["empty"]:
         log.warning(f"Empty documents left out: {empty:,}")
     if unwanted := survey.left_out["unwanted"]:
         log.warning(f"Dialogues left out, as their answers are marked `label: false` or `weight: 0`: {unwanted:,}")
     if ties := survey.left_out["tie"]:
         log.warning(f"Pairs left out, as their chosen and rejected answers are equal: {ties:,}")
-    if count := survey.left_out["bad"]:
-        listed = survey.bad_records
-        rest = [f"and {count - len(listed):,} more"] if count > len(listed) else []
-        log.warning("\n  ".join([f"Bad records left out: {count:,}", *listed, *rest]))
-    _report_spelled(checks.spelled, checks.keeps_special)
-    report_dialogues(checks)
+    _report_curation(survey)
+    _report_spelled(survey.found.spelled, checks.keeps_special)
+    report_dialogues(survey.found, checks)
     if survey.kind != "labelled":
-        _report_beginnings(checks)
+        _report_beginnings(survey.found, checks.tokenizer)
     elif survey.has_text_pairs and not checks.tokenizer.num_special_tokens_to_add(pair=True):
         log.warning("This tokenizer puts no token between the two texts of a pair. End each first text with a mark.")
+
+
+def _report_curation(survey: Survey) -> None:
+    for stage in survey.stages:
+        if 2 * stage.lost > stage.documents:
+            hint = _ENGLISH_ONLY if stage.name in FILTERS else ""
+            log.warning(
+                f"{stage.name} has removed most of the corpus: it {stage.summary()}. {hint}--rejects lists them."
+            )
+    if survey.overlap:
+        log.warning(
+            f"Training documents that are in --val or --test too: {survey.overlap:,}. Scores on those will be too "
+            "good. To leave them out of training, give the same files to --decontaminate."
+        )
 
 
 def _report_spelled(spelled: Counter[str], are_kept: bool) -> None:
@@ -58,42 +85,41 @@ def _report_spelled(spelled: Counter[str], are_kept: bool) -> None:
         )
 
 
-def report_dialogues(checks: TextChecks) -> None:
-    for omission, count in checks.omissions.items():
-        where = checks.first_places[omission]
+def report_dialogues(found: Findings, checks: TextChecks) -> None:
+    for omission, count in found.omissions.items():
+        where = found.first_places[omission]
         log.warning(f"The chat template leaves out {omission}. Chats affected: {count:,}; the first is {where}.")
-    if checks.unended_chats:
+    if found.unended_chats:
         log.warning(
             "No token of the chat template ends the last answer, so an EOS is added, and the model learns to stop. "
-            f"Chats affected: {checks.unended_chats:,}."
+            f"Chats affected: {found.unended_chats:,}."
         )
-    if checks.joined_pairs and checks.pair_format == "auto":
+    if found.joined_pairs and checks.pair_format == "auto":
         fix = "--pair-format chat" if checks.tokenizer.chat_template else "--chat-template chatml --pair-format chat"
         log.warning(
-            f"Pairs whose response follows the prompt with nothing between them: {checks.joined_pairs:,}. "
+            f"Pairs whose response follows the prompt with nothing between them: {found.joined_pairs:,}. "
             f"To make them chats, add {fix}. If that is meant, --pair-format plain says so."
         )
 
 
-def _report_beginnings(checks: TextChecks) -> None:
-    tokenizer = checks.tokenizer
+def _report_beginnings(found: Findings, tokenizer: FastTokenizer) -> None:
     added = tokenizer.convert_ids_to_tokens(added_before_text(tokenizer))
     if bos_id(tokenizer) is None:
-        if added and added != [tokenizer.cls_token] and not checks.chats:
+        if added and added != [tokenizer.cls_token] and not found.chats:
             log.warning(
                 f"The tokenizer begins a text with {''.join(added)}, which is not its BOS, so documents do not. "
                 "To train with it, begin each text with it, and add --keep-special-tokens."
             )
-    elif checks.chats_with_bos < checks.chats:
+    elif found.chats_with_bos < found.chats:
         log.info(f"The chat template writes no {added[0]}, so chats begin without one. --bos always adds it.")
-    elif checks.has_token_files:
+    elif found.token_file:
         log.info(f"The ids of token files are taken as they are: no {added[0]} is added to them.")
 
 
-def show_first_dialogue(survey: Survey, tokenizer: FastTokenizer, rules: EncodingRules) -> None:
+def show_first_dialogue(kept: Kept, tokenizer: FastTokenizer, rules: EncodingRules) -> None:
     """Show the first one that will be trained on. If there is none, refuse before anything is written."""
     encoder, lengths = DialogueEncoder(tokenizer, rules.keeps_special), set()
-    for split, record in survey.documents():
+    for split, record in kept.documents():
         if split == "train" and isinstance(record, Answered):
             whole = encoder.encode_all(record)
             if dialogues := fit_to_rows(whole, rules.seq_len, rules.too_long):

@@ -1,9 +1,9 @@
 """The pack stage: cuts token ids into rows of one length, a shard at a time."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,38 +25,83 @@ class PackedShard(NamedTuple):
     tally: Tally  # of the batches that lie wholly in this shard and those before it
 
 
+class LaidOut(NamedTuple):
+    ids: np.ndarray  # with the padding between dialogues
+    flags: np.ndarray | None
+    tally: Tally  # up to their end
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """How ids lie in rows, and rows in shards."""
+
+    seq_len: int
+    dtype: str
+    pad_id: int
+    kind: str
+    is_alone: bool  # whether each dialogue has a row to itself
+    with_flags: bool
+    shard_bytes: int
+
+    @classmethod
+    def of(
+        cls, settings: dict[str, Any], seq_len: int, info: TokenizerInfo, kind: str, with_flags: bool
+    ) -> "RowLayout":
+        is_alone = kind == "preference" or settings.get("no_packing", False)
+        return cls(seq_len, token_dtype(info.vocab_size), info.eos_id, kind, is_alone, with_flags, shards.SHARD_BYTES)
+
+    @property
+    def row_ids(self) -> int:
+        """The two dialogues of a preference are packed as two rows, and stored as one."""
+        return self.seq_len * (2 if self.kind == "preference" else 1)
+
+    @property
+    def shard_rows(self) -> int:
+        """As they are packed."""
+        halves = self.row_ids // self.seq_len
+        row_bytes = self.seq_len * (np.dtype(self.dtype).itemsize + self.with_flags) + 8  # with its length and offset
+        return halves * max(1, (self.shard_bytes - _HEADER_BYTES) // (halves * row_bytes))
+
+    def packer(self, rows: int) -> "Packer":
+        return Packer(self.seq_len, rows, self.dtype, self.pad_id, self.with_flags)
+
+    def lay_out(self, encoded: Encoded, before: Tally) -> LaidOut:
+        _, ids, flags, ends, size, dropped, truncated = encoded
+        tokens = len(ids)
+        if flags is not None and tokens and self.kind != "text":
+            each_end = np.append(np.flatnonzero(flags & STARTS_DOCUMENT)[1:], tokens)
+            ids, flags = align_dialogues(
+                ids, flags, each_end, before.position, self.seq_len, self.pad_id, self.is_alone
+            )
+        after = before.plus(ends, tokens, len(ids) - tokens, size, self.row_ids)
+        return LaidOut(
+            ids, flags, replace(after, dropped=after.dropped + dropped, truncated=after.truncated + truncated)
+        )
+
+    def finished(self, rows: Rows) -> Rows:
+        if self.kind != "preference":
+            return rows
+        chosen = {name: column[::2] for name, column in rows.items()}
+        return chosen | {f"rejected_{name}": column[1::2] for name, column in rows.items()}
+
+
 def pack(
     batches: Iterable[Encoded], journal: Journal, seq_len: int, info: TokenizerInfo, kind: str = "dialogue"
 ) -> Iterator[PackedShard]:
-    """Fill shards that continue the journal's. The batches start with the first that its shards do not hold in full."""
-    dtype, halves = token_dtype(info.vocab_size), 2 if kind == "preference" else 1  # of a row, each of `seq_len`
-    is_alone = kind == "preference" or journal.settings.get("no_packing", False)
-    tallies = dict(journal.tallies)
-    written = {split: journal.rows(split) * halves * seq_len for split in journal.shards}
-    packers: dict[str, Packer] = {}
-    finished = _side_by_side if kind == "preference" else dict
-    for split, ids, flags, ends, size, dropped, truncated in batches:
+    """Fill shards in this process, after the journal's. The batches start with the first that those lack in full."""
+    tallies, packers = dict(journal.tallies), dict[str, Packer]()
+    written = {split: journal.rows(split) for split in journal.shards}
+    for batch in batches:
+        split, layout = batch.split, RowLayout.of(journal.settings, seq_len, info, kind, batch.flags is not None)
         if split not in packers:
-            row_bytes = seq_len * (np.dtype(dtype).itemsize + (flags is not None)) + 8  # with its length and offset
-            capacity = halves * max(1, (shards.SHARD_BYTES - _HEADER_BYTES) // (halves * row_bytes))
-            packers[split] = Packer(seq_len, capacity, dtype, info.eos_id, with_flags=flags is not None)
-        before, tokens = tallies.get(split, Tally()), len(ids)
-        if flags is not None and tokens and kind != "text":
-            each_end = np.append(np.flatnonzero(flags & STARTS_DOCUMENT)[1:], tokens)
-            ids, flags = align_dialogues(ids, flags, each_end, before.position, seq_len, info.eos_id, is_alone)
-        after = before.plus(ends, tokens, len(ids) - tokens, size, halves * seq_len)
-        tallies[split] = replace(after, dropped=before.dropped + dropped, truncated=before.truncated + truncated)
-        skip = max(0, written.get(split, 0) - before.position)  # what an earlier run wrote of this batch
+            packers[split] = layout.packer(layout.shard_rows)
+        before = tallies.get(split, Tally())
+        ids, flags, tallies[split] = layout.lay_out(batch, before)
+        skip = max(0, written.get(split, 0) * layout.row_ids - before.position)  # what an earlier run wrote of this
         for rows in packers[split].add(ids[skip:], None if flags is None else flags[skip:]):
-            yield PackedShard(split, finished(rows), before)
+            yield PackedShard(split, layout.finished(rows), before)
     for split, packer in packers.items():
-        yield PackedShard(split, finished(next(packer.finish(), {})), tallies[split])
-
-
-def _side_by_side(rows: Rows) -> Rows:
-    """Each chosen dialogue, and the rejected one after it, as one row."""
-    chosen = {name: column[::2] for name, column in rows.items()}
-    return chosen | {f"rejected_{name}": column[1::2] for name, column in rows.items()}
+        yield PackedShard(split, layout.finished(next(packer.finish(), {})), tallies[split])
 
 
 def align_dialogues(

@@ -21,6 +21,10 @@ _ADDED: dict[str, tuple[Any, ...]] = {
     "too_long": ("drop", "split"),
     "special_tokens": ([],),
     "no_packing": (False,),
+    "filter": ([],),
+    "near_dedup": (False,),
+    "first_formats": (True,),
+    "decontaminate": ([],),
 }
 
 
@@ -56,12 +60,17 @@ def resumable(destination: Destination, settings: dict[str, Any], info: Tokenize
     journal = destination.journal
     if not journal or kind == "labelled" or _completed(journal.settings, settings) != settings:
         return None
-    if "bos" in journal.settings:
-        return destination.resumable(settings, str(info.full_fingerprint))
-    is_encoded_alike = kind == "text" and info.bos_id is None
-    if is_encoded_alike and destination.resumable(journal.settings, info.fingerprint):
-        return replace(journal, settings=settings, fingerprint=str(info.full_fingerprint))
+    is_recent = "bos" in journal.settings
+    is_encoded_alike = is_recent or (kind == "text" and info.bos_id is None)
+    mark = str(info.full_fingerprint)
+    if is_encoded_alike and destination.resumable(journal.settings, mark if is_recent else info.fingerprint):
+        return replace(journal, settings=settings, fingerprint=mark)
     return None
+
+
+def has_first_formats(earlier: Manifest | Journal | None) -> bool:
+    """Whether it was begun when HTML was read as text, and archives and spreadsheets in folders were passed over."""
+    return earlier is not None and earlier.settings.get("first_formats", "filter" not in earlier.settings)
 
 
 def warn_if_outdated(destination: Destination, manifest: Manifest, tokenizer: FastTokenizer, bos: str) -> None:

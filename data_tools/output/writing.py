@@ -5,14 +5,12 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from data_tools.common.mds import encode_shard
+from data_tools.common.mds import Entry, Rows, encode_shard
 from data_tools.common.storage import Store
 from data_tools.output.journal import Journal
-from data_tools.output.manifest import Split
+from data_tools.output.manifest import SPLITS, Split
 from data_tools.output.packing import PackedShard
 from data_tools.output.shards import INDEX
-
-SPLITS = ("train", "val", "test")
 
 
 def write_shards(shards: Iterable[PackedShard], out: Store, journal: Journal, seq_len: int) -> dict[str, Split]:
@@ -25,21 +23,29 @@ def write_shards(shards: Iterable[PackedShard], out: Store, journal: Journal, se
             storing = thread.submit(add_shard, shard, out, journal)
         if storing:
             storing.result()
-    return {
-        split: replace(journal.tallies[split].summary(seq_len), rows=journal.rows(split))
-        for split in write_indexes(out, journal)
-    }
+    return finish_splits(out, journal, seq_len)
 
 
 def add_shard(shard: PackedShard, out: Store, journal: Journal) -> None:
     split, rows, tally = shard
-    journal.tallies[split] = tally
     if rows:
-        name = f"shard.{len(journal.shards.get(split, [])):05}.mds"
-        data, entry = encode_shard(rows, name)
-        (out / split / name).write(data)
-        journal.shards.setdefault(split, []).append(entry)
-        journal.write(out)
+        journal.record(out, split, store_rows(rows, out / split, len(journal.shards.get(split, []))), tally)
+    journal.tallies[split] = tally
+
+
+def store_rows(rows: Rows, folder: Store, number: int) -> Entry:
+    name = f"shard.{number:05}.mds"
+    data, entry = encode_shard(rows, name)
+    (folder / name).write(data)
+    return entry
+
+
+def finish_splits(out: Store, journal: Journal, seq_len: int) -> dict[str, Split]:
+    """Write the indexes, and sum up each split."""
+    return {
+        split: replace(journal.tallies[split].summary(seq_len), rows=journal.rows(split))
+        for split in write_indexes(out, journal)
+    }
 
 
 def write_indexes(out: Store, journal: Journal) -> list[str]:

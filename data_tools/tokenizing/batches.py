@@ -3,14 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from data_tools.common.errors import InputError
-from data_tools.common.records import Answered, Document, Record, TokenFile, texts
+from data_tools.common.records import Answered, Document, Record, TokenFile, slice_record, texts
 from data_tools.tokenizing.engines import Engine
 
 # Hugging Face needs over 100 bytes of memory for each one of text, so a long document is fed to it in pieces.
@@ -25,7 +25,8 @@ class Piece(NamedTuple):
 
     @property
     def length(self) -> int:
-        return sum(map(len, texts(self.content))) if isinstance(self.content, Answered) else len(self.content)
+        content = self.content
+        return len(content) if isinstance(content, str | np.ndarray) else sum(map(len, texts(content)))
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,34 @@ class Batcher:
         for split, pieces in unfinished.items():
             yield Batch(split, numbers[split], pieces, continues[split])
 
+    def window(self, document: Document, size: int, number: int, width: int) -> Iterator[Batch]:
+        """The batches of a long document of `size` units that begin in one of its windows of `width`.
+
+        They run from the window's first safe cut to that of a later one, so each window is found on its own.
+        """
+        split, record = document
+        starts = range(number * width, size, width)
+        first = self._first_cut(record, starts[0], width) if starts else None
+        if first is None:
+            return
+        last = next(filter(None, (self._first_cut(record, start, width) for start in starts[1:])), size)
+        batches = list(self.batches([Document(split, slice_record(record, first, last))]))
+        batches[0] = replace(batches[0], continues=first > 0)
+        batches[-1].pieces[-1] = batches[-1].pieces[-1]._replace(ends_document=last == size)
+        yield from batches
+
+    def _first_cut(self, record: Record, start: int, width: int) -> int | None:
+        if not start or isinstance(record, TokenFile):
+            return start
+        for length in (4 * _CONTEXT, width):  # the first will nearly always do
+            text = "".join(texts(slice_record(record, start - _CONTEXT, start + min(length, width))))
+            places = range(_CONTEXT, len(text) - 2 * _CONTEXT, PIECE_CHARACTERS // 4)
+            if cut := next(filter(None, (self._safe_cut(text, near) for near in places)), None):
+                return start - _CONTEXT + cut
+        return None
+
     def _pieces(self, record: Record) -> Iterable[Piece]:
-        if isinstance(record, Answered):
+        if (isinstance(record, str) and len(record) <= PIECE_CHARACTERS) or isinstance(record, Answered):
             return [Piece(record, ends_document=True)]
         if isinstance(record, TokenFile):
             return self._pieces_of_ids(record)

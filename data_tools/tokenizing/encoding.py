@@ -55,10 +55,11 @@ class Encoder:
         self._reference = engines.hugging_face(self._description)
         self._local = _EnginePerThread()
         self._vocab_size = vocab_size(tokenizer)
+        self.batcher = Batcher(self._reference, self._vocab_size)
         self._dtype = token_dtype(self._vocab_size)
         self._eos = np.array([tokenizer.eos_token_id], np.uint32)
         self._bos = np.array([] if (bos := bos_id(tokenizer)) is None else [bos], np.uint32)
-        self._marks_starts = self.rules.keeps_special or bos == tokenizer.eos_token_id
+        self.marks_starts = self.rules.keeps_special or bos == tokenizer.eos_token_id
         model = tokenizer.backend_tokenizer.model
         self._eos_as_characters = [token.id for character in tokenizer.eos_token for token in model.tokenize(character)]
 
@@ -66,14 +67,15 @@ class Encoder:
         return Encoder, (self._tokenizer, self._engine, self.rules)
 
     def batches(self, documents: Iterable[Document]) -> Iterator[Batch]:
-        return Batcher(self._reference, self._vocab_size).batches(documents)
+        return self.batcher.batches(documents)
 
     def encode(self, batch: Batch) -> Encoded:
         """Tokenize a batch. Raises `Disagreement` if the fast engine differs from Hugging Face on a sample of it."""
-        records = [piece.content for piece in batch.pieces if isinstance(piece.content, Answered)]
-        return self._encode_dialogues(batch.split, records) if records else self._encode_text(batch)
+        if not isinstance(batch.pieces[0].content, Answered):
+            return self._encode_text(batch)
+        return self._encode_dialogues(batch.split, [piece.content for piece in batch.pieces])
 
-    def _encode_dialogues(self, split: str, records: list[Answered]) -> Encoded:
+    def _encode_dialogues(self, split: str, records: list[Any]) -> Encoded:
         """The two dialogues of a preference follow each other, as one document."""
         whole = list(map(self._dialogues.encode_all, records))
         fitted = [fit_to_rows(dialogues, self.rules.seq_len, self.rules.too_long) for dialogues in whole]
@@ -91,32 +93,39 @@ class Encoder:
 
     def _encode_text(self, batch: Batch) -> Encoded:
         """A text gets any BOS and an EOS, unless it spells them out itself. Ids from a token file stay as they are."""
-        texts = [piece.content for piece in batch.pieces if isinstance(piece.content, str)]
-        ids_of_texts = iter(self._ids(texts) if texts else [])
-        size = sum(len(text.encode()) for text in texts)
-        parts: list[np.ndarray] = []
-        ends: list[int] = []
-        length, begins = 0, not batch.continues
-        for content, ends_document in batch.pieces:
-            if isinstance(content, np.ndarray):
-                new = [content]
-                size += int(self._byte_lengths[content].sum())
-                ends += (length + np.flatnonzero(content == self._eos[0]) + 1).tolist()
-            else:
-                ids = self._without_eos(next(ids_of_texts))
-                new = [self._bos, ids] if begins and len(self._bos) and self._bos[0] not in ids[:1] else [ids]
-                new += [self._eos] if ends_document and not (len(ids) and ids[-1] == self._eos[0]) else []
-            parts += new
-            length, begins = length + sum(map(len, new)), ends_document
-            if ends_document:
-                ends.append(length)
-        boundaries = np.unique(np.array(ends, int))
-        flags = _text_flags(length, boundaries, batch.continues) if self._marks_starts else None
-        return Encoded(batch.split, np.concatenate(parts).astype(self._dtype), flags, boundaries, size)
+        contents, ends_document = zip(*batch.pieces, strict=True)
+        texts = [content for content in contents if isinstance(content, str)]
+        ids_of_texts, is_text = self._ids(texts) if texts else [], np.full(len(contents), True)
+        size = sum(len(text) if text.isascii() else len(text.encode()) for text in texts)
+        if texts and not self.rules.keeps_special and self._eos[0] in np.concatenate(ids_of_texts):
+            ids_of_texts = list(map(self._without_eos, ids_of_texts))
+        parts = ids_of_texts
+        if len(texts) < len(contents):
+            is_text, remaining = np.array([isinstance(content, str) for content in contents]), iter(ids_of_texts)
+            parts = [next(remaining) if isinstance(content, str) else content for content in contents]
+            size += sum(int(self._byte_lengths[content].sum()) for content in contents if not isinstance(content, str))
+        ids, lengths = self._with_marks(parts, is_text, np.array([not batch.continues, *ends_document]))
+        ends = np.cumsum(lengths)[np.array(ends_document)]
+        if len(texts) < len(contents):  # in a token file, each EOS ends a document
+            ends = np.union1d(ends, np.flatnonzero((ids == self._eos[0]) & ~is_text.repeat(lengths)) + 1)
+        flags = _text_flags(len(ids), ends, batch.continues) if self.marks_starts else None
+        return Encoded(batch.split, ids, flags, ends, size)
+
+    def _with_marks(self, parts: list[np.ndarray], is_text: np.ndarray, is_boundary: np.ndarray) -> tuple[Any, Any]:
+        """The parts end to end with each BOS and EOS, and their lengths. A document may begin or end between two."""
+        lengths = np.fromiter(map(len, parts), int, len(parts))
+        stops, ids = np.cumsum(lengths), np.concatenate(parts, dtype=self._dtype, casting="unsafe")
+        edges, is_filled = np.full((len(parts), 2), -1), lengths > 0
+        places = np.stack([stops - lengths, stops], axis=1)
+        edges[is_filled] = ids[places[is_filled] - [0, 1]]
+        marks = np.array([*(self._bos if len(self._bos) else [-1]), self._eos[0]], int)
+        is_added = is_text[:, None] & np.stack([is_boundary[:-1], is_boundary[1:]], axis=1)
+        is_added &= (edges != marks) & (marks >= 0)
+        return np.insert(ids, places[is_added], marks[np.nonzero(is_added)[1]]), lengths + is_added.sum(axis=1)
 
     def _without_eos(self, ids: np.ndarray) -> np.ndarray:
         """Replace any EOS with its characters' ids. A Unigram model, such as T5's, matches EOS in ordinary text."""
-        if self.rules.keeps_special or self._eos[0] not in ids:
+        if self._eos[0] not in ids:
             return ids
         return np.concatenate([self._eos_as_characters if i == self._eos[0] else [i] for i in ids]).astype(np.uint32)
 

@@ -1,17 +1,16 @@
 """Surveys the corpus and makes the tokenizer. Under --max-tokens each needs the other, so they are done together."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from data_tools.common.cores import usable_cores
 from data_tools.common.errors import InputError
 from data_tools.common.records import Document, texts
-from data_tools.filters.selection import FilteredCorpus, Selection
-from data_tools.filters.survey import Survey, survey_corpus
-from data_tools.inputs.corpus import Corpus
-from data_tools.inputs.fields import RowReading
+from data_tools.common.workers import Workers
+from data_tools.filters.survey import Kept, Survey, Surveyor
 from data_tools.tokenizing import vocabularies
 from data_tools.tokenizing.budget import size_within
-from data_tools.tokenizing.checks import TextChecks
 from data_tools.tokenizing.customizing import Customization
 from data_tools.tokenizing.encoding import Encoder, EncodingRules
 from data_tools.tokenizing.engines import REFERENCE, Disagreement, choose_engine
@@ -19,82 +18,87 @@ from data_tools.tokenizing.tokenizer import FastTokenizer, load_tokenizer, token
 
 # Under --max-tokens, a new tokenizer is trained on at most this many characters for each token of the budget.
 _CHARACTERS_PER_TOKEN = 8
+_LIKELY_BYTES_PER_TOKEN = 5  # with less read, the search for the budget's end would have to begin again
 
 
+class TokenizerMaker:
+    """Loads the tokenizer that the flags name, or trains it."""
+
+    def __init__(self, name: str, train_like: bool, customization: Customization) -> None:
+        self.choice = vocabularies.TokenizerChoice("like") if train_like else vocabularies.TokenizerChoice.parse(name)
+        self._customized = customization.apply
+        self._like = self._customized(load_tokenizer(name)) if train_like else None
+        self.pretrained = self._customized(load_tokenizer(name)) if self.choice.kind == "pretrained" else None
+        self.ready = self.stand_in if self.choice.kind == "bytes" else self.pretrained  # if it needs no text
+
+    @cached_property
+    def stand_in(self) -> FastTokenizer:
+        """One that is yet to be trained will have the special tokens and the template of this one."""
+        return self.pretrained or self._like or self._customized(vocabularies.byte_tokenizer())
+
+    def train(self, training: Iterable[str], corpus_bytes: int, alphabet: set[str], threads: int) -> FastTokenizer:
+        if self.choice.kind == "chars":
+            return self._customized(vocabularies.character_tokenizer(alphabet))
+        if self._like is not None:
+            return self._customized(vocabularies.tokenizer_like(self._like, training, corpus_bytes, threads))
+        return self._customized(vocabularies.bpe_tokenizer(self.choice.size, training, corpus_bytes, threads))
+
+
+@dataclass
 class Preparer:
     """Call `run_survey`, then `make_tokenizer`. A conversion that is up to date stops between them."""
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        selection: Selection,
-        max_tokens: int | None,
-        val_fraction: float,
-        tokenizer: str,
-        train_like: bool,
-        workers: int,
-        val_count: int | None = None,
-        customization: Customization | None = None,
-        rules: EncodingRules | None = None,
-        pair_format: str = "auto",
-        finds_preferences: bool = True,
-    ) -> None:
-        self._corpus, self._selection, self._max_tokens = corpus, selection, max_tokens
-        self._val_fraction, self._val_count, self._workers = val_fraction, val_count, workers
-        choice = vocabularies.TokenizerChoice("like") if train_like else vocabularies.TokenizerChoice.parse(tokenizer)
-        self._choice = choice
-        self._customized, self._rules = (customization or Customization()).apply, rules or EncodingRules()
-        self._like = self._customized(load_tokenizer(tokenizer)) if train_like else None
-        self.pretrained = self._customized(load_tokenizer(tokenizer)) if choice.kind == "pretrained" else None
-        self._tokenizer = self._bytes if choice.kind == "bytes" else self.pretrained
-        # One that is yet to be trained will have the special tokens and the template of its stand-in.
-        known = self.pretrained or self._like or self._bytes
-        self.checks = TextChecks(known, self._rules.keeps_special, pair_format)
-        corpus.reading = RowReading(self.checks.chat_pairs, self.checks.check, finds_preferences=finds_preferences)
+    maker: TokenizerMaker
+    surveyor: Surveyor
+    workers: Workers
+    max_tokens: int | None = None
+    rules: EncodingRules = field(default_factory=EncodingRules)
 
-    @cached_property
-    def _bytes(self) -> FastTokenizer:
-        return self._customized(vocabularies.byte_tokenizer())
+    def __post_init__(self) -> None:
+        self._tokenizer = self.maker.ready
 
     def run_survey(self) -> Survey:
         """Read the corpus. A token budget is first turned into an amount of text, which takes a tokenizer."""
-        if not self._max_tokens:
+        if not self.max_tokens:
             return self._survey(None)
         if self._tokenizer is None:
-            self._tokenizer = self.make_tokenizer(self._survey(_CHARACTERS_PER_TOKEN * self._max_tokens))
-        try:
-            engine = choose_engine(self._tokenizer, self._max_tokens, keeps_special=self._rules.keeps_special)
-            size = self._size_within(self._max_tokens, engine)
-        except Disagreement:
-            size = self._size_within(self._max_tokens, REFERENCE)
-        return self._survey(size)
+            self.make_tokenizer(self._survey(_CHARACTERS_PER_TOKEN * self.max_tokens))
+        samples = self.surveyor.samples(_LIKELY_BYTES_PER_TOKEN * self.max_tokens)
+        sizes = (
+            self.workers.call(_size_within, self.max_tokens, kept, self._tokenizer, self.rules) for kept in samples
+        )
+        return self._survey(next(filter(None, sizes), None))
 
     def make_tokenizer(self, survey: Survey) -> FastTokenizer:
         """The tokenizer that is already at hand, or else a new one, trained on the surveyed text."""
-        if self._tokenizer is not None:
-            return self._tokenizer
-        if self._choice.kind == "chars":
-            return self._customized(vocabularies.character_tokenizer(survey.alphabet | self.checks.alphabet))
-        # Merges learnt from held-out text would make the validation score too good.
-        training = (text for split, record in survey.documents() if split == "train" for text in texts(record))
-        if self._like is not None:
-            return self._customized(vocabularies.tokenizer_like(self._like, training, survey.bytes, self._workers))
-        return self._customized(vocabularies.bpe_tokenizer(self._choice.size, training, survey.bytes, self._workers))
+        if self._tokenizer is None:
+            arguments = self.maker, survey.kept, survey.bytes, survey.alphabet, self.workers.threads
+            self._tokenizer = self.workers.call(_train, *arguments)
+        return self._tokenizer
 
     def _survey(self, max_size: int | None) -> Survey:
-        selection = replace(self._selection, max_size=max_size) if self._max_tokens else self._selection
-        with_alphabet = self._choice.kind == "chars"
-        with self.checks.surveying(with_alphabet) as observe:
-            survey = survey_corpus(self._corpus, selection, self._val_fraction, self._val_count, with_alphabet, observe)
-        if survey.token_file and self.pretrained is None:
+        survey = self.surveyor.survey(max_size)
+        if survey.token_file and self.maker.pretrained is None:
             raise InputError(
                 f"{survey.token_file} holds ids already. Give the tokenizer that made them, by its Hugging Face name "
                 "or folder, such as --tokenizer openai-community/gpt2."
             )
         return survey
 
-    def _size_within(self, max_tokens: int, engine: str) -> int | None:
-        kept = FilteredCorpus(self._corpus, self._selection)
-        documents = (Document(split, record) for split, record, *_ in kept if split == "train")
+
+def _train(maker: TokenizerMaker, kept: Kept, size: int, alphabet: set[str], threads: int | None) -> FastTokenizer:
+    # Merges learnt from held-out text would make the validation score too good.
+    training = (text for split, record in kept.documents() if split == "train" for text in texts(record))
+    return maker.train(training, size, alphabet, threads or usable_cores())
+
+
+def _size_within(max_tokens: int, kept: Kept, tokenizer: FastTokenizer, rules: EncodingRules) -> int | None:
+    def size_with(engine: str) -> int | None:
+        documents = (Document(split, record) for split, record, *_ in kept.measured() if split == "train")
         with tokenizer_threads(1):
-            return size_within(max_tokens, documents, Encoder(self._tokenizer, engine, self._rules))
+            return size_within(max_tokens, documents, Encoder(tokenizer, engine, rules))
+
+    try:
+        return size_with(choose_engine(tokenizer, max_tokens, keeps_special=rules.keeps_special))
+    except Disagreement:
+        return size_with(REFERENCE)

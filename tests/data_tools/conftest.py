@@ -2,6 +2,7 @@ import logging
 
 import pytest
 
+from data_tools.inputs import parts
 from data_tools.output import shards
 from data_tools.tokenizing import batches
 from tests.data_tools.converting import DOCUMENTS, write_jsonl
@@ -11,6 +12,7 @@ from tests.data_tools.converting import DOCUMENTS, write_jsonl
 def small_shards_and_batches(monkeypatch):
     monkeypatch.setattr(shards, "SHARD_BYTES", 4096)
     monkeypatch.setattr(batches, "PIECE_CHARACTERS", 500)
+    monkeypatch.setattr(parts, "PART_BYTES", (1000, 1000))
 
 
 @pytest.fixture

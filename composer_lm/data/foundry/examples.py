@@ -16,7 +16,8 @@ import xxhash
 from composer_lm.data.foundry.stored_examples import dialogue_of_turns, stored_rows
 from data_tools.common.errors import InputError, Unusable, import_extra
 from data_tools.common.records import AnyDialogue
-from data_tools.inputs.fields import RowReading, records_of
+from data_tools.filters.findings import Findings
+from data_tools.inputs.fields import records_of
 from data_tools.inputs.options import ReadOptions
 from data_tools.inputs.rows import BadRecord
 from data_tools.output.destination import Destination
@@ -92,28 +93,26 @@ class Examples:
 
     def _dialogues(self, tokenizer: Any) -> Iterator[Dialogue]:
         encoder, size = DialogueEncoder(tokenizer), vocab_size(tokenizer)
-        checks = TextChecks(tokenizer, keeps_special=False, pair_format="plain")
-        with checks.surveying(with_alphabet=False) as observe:
-            for number, record in enumerate(self._records(RowReading(check=checks.check)), 1):
-                if isinstance(record, AnyDialogue):
-                    if getattr(record, "scored", True):
-                        observe(record)
-                        yield encoder.encode(record)
-                    continue
-                try:
+        checks, found = TextChecks(tokenizer, keeps_special=False, pair_format="plain"), Findings()
+        for number, record in enumerate(self._records(), 1):
+            try:
+                if not isinstance(record, AnyDialogue):
                     yield dialogue_of_turns(record, size, tokenizer.eos_token_id)
-                except Unusable as error:
-                    raise InputError(f"{self._name}, example {number}: {error.cause}. {error.fix}.") from None
-        report_dialogues(checks)
+                elif getattr(record, "scored", True):
+                    checks(record, self._name, f"example {number}", found)
+                    yield encoder.encode(record)
+            except Unusable as error:
+                raise InputError(f"{self._name}, example {number}: {error.cause}. {error.fix}.") from None
+        report_dialogues(found, checks)
 
-    def _records(self, reading: RowReading | None = None) -> Iterator[Any]:
+    def _records(self) -> Iterator[Any]:
         """A record for each example or, if it is tokenized already, its turns."""
         rows = stored_rows(self.hf_name, self.split, self.stored_as) if self.stored_as else self._dataset
         for number, given in enumerate(rows, 1):
             if "turns" in (row := self._prepared(given, number)):
                 yield row["turns"]
                 continue
-            for record in records_of([(f"example {number}", row)], self._name, ReadOptions(), reading):
+            for record in records_of([(f"example {number}", row)], self._name, ReadOptions()):
                 if isinstance(record, BadRecord):
                     raise InputError(record.message(self._name))
                 yield record

@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -34,11 +35,12 @@ convert.main(sys.argv[1:])
 
 
 def fail_at_write(patch, number):
+    """Of those after the survey, which begin with the journal."""
     writes = count()
 
     def failing(method):
         def write(store, content):
-            if ".probe" not in store.url and next(writes) == number:
+            if not re.search(r"\.probe|\.(records|table|report|decision)$", store.url) and next(writes) == number:
                 raise OSError("No space left on device")
             method(store, content)
 
@@ -58,8 +60,9 @@ def test_a_killed_conversion_resumes_and_ends_the_same(corpus, tmp_path, request
 
     encoded, encode = [], Encoder.encode
     monkeypatch.setattr(Encoder, "encode", lambda self, batch: encoded.append(batch) or encode(self, batch))
-    run(corpus, out, val_fraction=0.3)
-    assert min(batch.number for batch in encoded if batch.split == "train") > 5
+    run(corpus, out, val_fraction=0.3, workers=1)
+    first = next(batch for batch in encoded if batch.split == "train").pieces[0].content
+    assert DOCUMENTS.index(first) > 60
     run(corpus, tmp_path / "whole", val_fraction=0.3)
     assert contents(out) == contents(tmp_path / "whole")
 
@@ -83,6 +86,7 @@ def test_an_unfinished_conversion_of_other_input_needs_overwrite(corpus, tmp_pat
     with monkeypatch.context() as patch, pytest.raises(Failure):
         fail_at_write(patch, 10)
         run(corpus, out)
+    (out / "train").mkdir(exist_ok=True)
     (out / "train/.shard.00003.mds.0123abcd.tmp").write_bytes(b"half")
     with pytest.raises(InputError, match=r"seq_len was 32.*--overwrite"):
         run(corpus, out, seq_len=64)

@@ -1,0 +1,66 @@
+"""The folder in which a conversion keeps what it has read and decided, until its shards are complete."""
+
+import io
+import pickle
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+import xxhash
+from backports import zstd
+
+from data_tools.common.errors import Failure
+from data_tools.common.storage import Store
+
+WORK_FOLDER = ".composer-lm-work"
+_VERSION = 1  # of the files here. It is in their names, so those of another version are never read
+_COMPRESSION: dict[int, int] = {zstd.CompressionParameter.compression_level: -4, zstd.CompressionParameter.checksum_flag: 1}
+
+
+def key_of(*content: object) -> str:
+    """A name for a result, from all that decides it."""
+    return xxhash.xxh3_128_hexdigest(ascii((_VERSION, *content)).encode())
+
+
+@dataclass(frozen=True)
+class Work:
+    store: Store
+
+    def save(self, name: str, value: object) -> None:
+        _Pickler(file := io.BytesIO(), protocol=5).dump(value)
+        (self.store / name).write(zstd.compress(file.getbuffer(), options=_COMPRESSION))
+
+    def load(self, name: str) -> Any:
+        if (value := self.find(name)) is None:
+            raise Failure(f"{self.store / name} is missing or damaged. Remove {self.store}, and run again.")
+        return value
+
+    def find(self, name: str) -> Any:
+        """What was saved under this name, or None."""
+        with suppress(FileNotFoundError, zstd.ZstdError, pickle.UnpicklingError):
+            return _Unpickler(io.BytesIO(zstd.decompress((self.store / name).read()))).load()
+        return None
+
+
+def _is_plain_data(kind: Any) -> bool:
+    if kind in (Counter, str):
+        return True
+    is_ours = isinstance(kind, type) and kind.__module__.startswith("data_tools.")
+    return is_ours and (is_dataclass(kind) or issubclass(kind, tuple))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Anything else, such as a date in a chat from a Parquet file, is saved as text."""
+        return NotImplemented if isinstance(value, type) or _is_plain_data(type(value)) else (str, (str(value),))
+
+
+class _Unpickler(pickle.Unpickler):
+    """Builds only data, so that whoever can write to the store cannot run code here."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_known = module.startswith("data_tools.") or module in ("builtins", "collections")
+        if is_known and "." not in name and _is_plain_data(kind := super().find_class(module, name)):
+            return kind
+        raise pickle.UnpicklingError(f"{module}.{name} is not data")

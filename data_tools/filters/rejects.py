@@ -1,0 +1,61 @@
+"""Writes --rejects: each document that was read and left out, with the reason and its place."""
+
+import os
+import re
+from pathlib import Path
+
+import orjson
+
+from data_tools.common.errors import InputError
+from data_tools.common.storage import Store
+from data_tools.common.work import Work
+from data_tools.common.workers import Workers
+from data_tools.filters.chunks import BAD, SELECT, KeptChunk
+from data_tools.filters.curation import Reason, text_of
+from data_tools.filters.decisions import DUPLICATE, NEAR_DUPLICATE
+from data_tools.filters.survey import Survey
+from data_tools.inputs.formats import format_by_name
+from data_tools.inputs.source import COMPRESSED_SUFFIX
+
+_BEGINNING = b'{"reason":'
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows these raw, but many readers end a line at them
+
+
+def check_rejects_file(file: Store) -> None:
+    """It replaces only an earlier file of rejects."""
+    if format_by_name(file.url) not in (None, "json", "jsonl") or COMPRESSED_SUFFIX.search(file.url):
+        raise InputError(f"--rejects {file} would hold JSON lines. End its name in .jsonl.")
+    if not file.is_remote and file.path.is_dir():
+        raise InputError(f"--rejects {file} is a folder. Give a file's name, such as rejects.jsonl.")
+    if file.version():
+        with file.open() as earlier:
+            if earlier.read(len(_BEGINNING)) not in (b"", _BEGINNING):
+                raise InputError(f"--rejects {file} is there already, and holds something else. Give another name.")
+    Store("".join(file.url.rpartition("/")[:2]) or ".").check_writable()
+
+
+def write_rejects(file: Store, survey: Survey, workers: Workers, scratch: Path) -> None:
+    chunks = [(each, survey.lines_before.get(each.name, 0)) for each in survey.chunks if each.documents < each.rows]
+    with workers.pool(survey.work, len(chunks)) as pool, (scratch / "rejects").open("wb") as whole:
+        whole.writelines(pool.map(_rejects_in, chunks))
+    file.patient().upload(scratch / "rejects")
+
+
+def _rejects_in(work: Work, placed: tuple[KeptChunk, int]) -> bytes:
+    (chunk, lines_before), lines = placed, []
+    table, content = chunk.read(work)
+    for verdict, file, place, record in zip(table.rows["verdict"].tolist(), *content, strict=False):
+        if verdict and (reason := table.reasons[verdict]) != BAD:
+            sheet, _, number = place.rpartition(" ")
+            row = {
+                "reason": _in_words(reason),
+                "file": os.fsencode(file).decode(errors="replace"),
+                "line": int(number) + lines_before,
+            }
+            row |= {"sheet": sheet[len("sheet '") : -len("', row")]} if sheet.startswith("sheet") else {}
+            lines.append(orjson.dumps(row | {"text": text_of(record)}, option=orjson.OPT_APPEND_NEWLINE))
+    return _LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", b"".join(lines).decode()).encode()
+
+
+def _in_words(reason: Reason) -> str:
+    return reason[1] if reason[0] == SELECT or reason in (DUPLICATE, NEAR_DUPLICATE) else ": ".join(reason)

@@ -1,0 +1,99 @@
+"""Reads HTML files, and the pages of a crawl in WARC or WET files. A page becomes its main text."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import redirect_stderr
+from itertools import accumulate
+from typing import Any
+
+from data_tools.common.errors import InputError, import_extra
+from data_tools.common.text import bom_encoding
+from data_tools.inputs.choosing import Choices
+from data_tools.inputs.decoding import NAME_THE_ENCODING, undecodable_cause
+from data_tools.inputs.options import ReadOptions
+from data_tools.inputs.rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord
+from data_tools.inputs.source import Source
+
+_DEEPEST = 2000  # `div` elements within each other. The time to find the main text grows with the square of that
+_META_CHARSET = re.compile(rb"""<(?:meta[^>]*?charset|\?xml[^>]*?encoding)\s*=\s*["']?\s*([\w-]+)""", re.IGNORECASE)
+_HEADER_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
+_PAGE_TYPES = ("text/html", "application/xhtml+xml", "text/plain")
+
+Page = tuple[str, str | BadRecord]  # a place in the file, and the text there
+
+
+def html_page(source: Source, options: ReadOptions) -> Page:
+    with source.open() as file:
+        return "line 1", _text_of(file.read(MAX_RECORD_BYTES), "text/html", "line 1", source, options)
+
+
+def crawled_pages(source: Source, options: ReadOptions, choices: Choices) -> Iterator[Page]:
+    """Requests and metadata are passed over. So are responses that are no page, which are counted."""
+    warcio = import_extra("warcio.archiveiterator", "web", f"Reading {source.name}")
+    with source.open() as file:
+        file.read(3 * file.peek(3).startswith(b"\xef\xbb\xbf"))
+        records, number = warcio.WARCIterator(file), 0
+        while True:
+            place = f"record {(number := number + 1)}"
+            try:
+                if (record := next(records, None)) is None:
+                    return
+            except (warcio.ArchiveLoadFailed, AttributeError):  # the latter for a header that is cut short
+                raise source.damaged(f"{place} does not begin as a WARC record does") from None
+            holds_content = record.rec_type in ("conversion", "resource", "response")
+            content_type = _page_type(record) if holds_content else None
+            content = record.content_stream().read(MAX_RECORD_BYTES) if content_type else b""
+            with redirect_stderr(io.StringIO()):  # the library's own warning
+                records.read_to_end()
+            if records.err_count or record.length is None or record.raw_stream.limit:
+                raise InputError(
+                    f"{source.name}, {place}: its length is not the one in its header. The file is cut short, or an "
+                    "editor has changed its line ends or its encoding. Download it again."
+                )
+            if content_type:
+                yield place, _text_of(content, content_type, place, source, options)
+            else:
+                choices.other_responses += holds_content
+
+
+def _page_type(record: Any) -> str | None:
+    """The content type of a record that holds a page."""
+    if record.rec_type == "conversion":
+        return "text/plain; charset=utf-8"
+    if (http := record.http_headers) and http.get_statuscode() != "200":
+        return None
+    content_type = (http.get_header("Content-Type", "text/html") if http else record.content_type or "").lower()
+    is_about_the_crawl = str(record.rec_headers.get_header("WARC-Target-URI")).startswith("metadata:")  # wget's log
+    return content_type if content_type.strip().startswith(_PAGE_TYPES) and not is_about_the_crawl else None
+
+
+def _text_of(content: bytes, content_type: str, place: str, source: Source, options: ReadOptions) -> str | BadRecord:
+    if len(content) >= MAX_RECORD_BYTES:
+        return BadRecord(place, TOO_LARGE)
+    is_html = "html" in content_type
+    declared = _HEADER_CHARSET.search(content_type) or (is_html and _META_CHARSET.search(content, 0, 4096))
+    try:
+        text = content.decode(bom_encoding(content) or options.encoding or _as_browsers_do(declared, source))
+    except UnicodeError as error:
+        return BadRecord(place, undecodable_cause(error), NAME_THE_ENCODING)
+    if "\0" in text[:1000] and text.count("\0") > len(text) // 10:
+        return BadRecord(place, "it is full of NUL bytes, so it is binary, or UTF-16 without a BOM", NAME_THE_ENCODING)
+    return _main_text(text, place, source) if is_html else text.replace("\r\n", "\n")
+
+
+def _as_browsers_do(declared: Any, source: Source) -> str:
+    """The encoding that a page means. One that says Latin-1, for example, means cp1252."""
+    label = declared[1] if declared else "utf-8"
+    label = (label.decode() if isinstance(label, bytes) else label).lower()
+    if label.startswith("utf"):  # a page in UTF-16 has a BOM
+        return "utf-8"
+    return import_extra("resiliparse.parse.encoding", "web", f"Reading {source.name}").map_encoding_to_html5(label)
+
+
+def _main_text(html: str, place: str, source: Source) -> str | BadRecord:
+    html2text = import_extra("resiliparse.extract.html2text", "web", f"Reading {source.name}")
+    steps = (-1 if closes else 1 for closes in re.findall(r"<(/?)div\b", html, re.IGNORECASE))
+    if max(accumulate(steps), default=0) > _DEEPEST:
+        return BadRecord(place, f"its elements nest over {_DEEPEST:,} deep")
+    return html2text.extract_plain_text(html, main_content=True, alt_texts=False).strip()
