@@ -1,6 +1,8 @@
 """Turn a corpus into MDS shards of token ids, with their tokenizer and a manifest."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Collection
@@ -27,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser, only: Collection[str] = ()) -
 def do_without_torch() -> None:
     """In a process that only converts, stop transformers from importing torch, which takes seconds."""
     os.environ.update(USE_TORCH="0", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
+    # Importing and loading build many objects and free few, so the usual collections waste a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -46,6 +46,7 @@ from data_tools.output.writing import finish_splits, write_shards
 from data_tools.settings import check_combination, check_flags_apply, curation_of, encoding_rules, settings_of
 from data_tools.tokenizing.checks import TextChecks, first_id
 from data_tools.tokenizing.customizing import Customization
+from data_tools.tokenizing.dialogues import keeps_every_byte
 from data_tools.tokenizing.encoding import Encoder
 from data_tools.tokenizing.engines import REFERENCE, Disagreement, choose_engine
 from data_tools.tokenizing.jobs import Job, JobEncoder, jobs_of, key_of_jobs
@@ -155,14 +156,18 @@ def _write(
     out, saved, mark = destination.store.absolute().patient(), scratch / "tokenizer", str(info.full_fingerprint)
     tokenizer.save_pretrained(saved)  # before anything is removed, as it may copy from an earlier OUT/tokenizer
 
-    engine = partial(choose_engine, tokenizer, survey.bytes, keeps_special=settings["keep_special_tokens"])
+    is_text = survey.kind == "text"
+    may_be_fast = is_text or (survey.kind != "labelled" and keeps_every_byte(tokenizer))
+    engine = partial(
+        choose_engine, tokenizer, survey.bytes, keeps_special=settings["keep_special_tokens"] or not is_text
+    )
     jobs = jobs_of(survey.chunks, survey.holdout) if isinstance(survey.holdout, Holdout) else []
     key = key_of_jobs(jobs)
     if journal := reuse.resumable(destination, settings, info, survey.kind):
         log.info(f"Resuming an unfinished conversion. Shards already written: {len(journal.files()):,}")
         journal = journal if journal.jobs == key else replace(journal, tallies={}, jobs=key)
     else:
-        journal = Journal(settings, mark, engine() if survey.kind == "text" else REFERENCE, jobs=key)
+        journal = Journal(settings, mark, engine() if may_be_fast else REFERENCE, jobs=key)
     while True:
         destination.begin(journal, saved)
         try:

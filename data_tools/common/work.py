@@ -15,7 +15,10 @@ from data_tools.common.storage import Store
 
 WORK_FOLDER = ".composer-lm-work"
 _VERSION = 1  # of the files here. It is in their names, so those of another version are never read
-_COMPRESSION: dict[int, int] = {zstd.CompressionParameter.compression_level: -4, zstd.CompressionParameter.checksum_flag: 1}
+_COMPRESSION: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: -4,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
 
 
 def key_of(*content: object) -> str:

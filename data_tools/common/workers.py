@@ -1,5 +1,7 @@
 """Where the tasks of a conversion run on one machine. `cluster.py` has the same interface for Dask."""
 
+import fcntl
+import gc
 import multiprocessing
 import os
 import signal
@@ -8,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -100,6 +102,9 @@ def _run_now(shared: Any, task: Callable[..., T], *arguments: Any) -> Future[T]:
 @contextmanager
 def _processes(shared: Any, count: int) -> Iterator[Executor]:
     processes = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _begin_working, (shared,))
+    results: Any = processes._result_queue
+    with suppress(OSError):  # a wider pipe, as megabytes of ids come through it
+        fcntl.fcntl(results._reader.fileno(), fcntl.F_SETPIPE_SZ, 2**20)
     try:
         yield processes
     except BrokenExecutor:
@@ -111,13 +116,14 @@ def _processes(shared: Any, count: int) -> Iterator[Executor]:
         # A task may take hours, and nothing is left to wait for. Before Python 3.14 there is no public way to end one.
         for process in processes._processes.values():
             process.kill()
-        processes._result_queue._writer.close()  # type: ignore[attr-defined]  # or half a result is waited for
+        results._writer.close()  # or half a result is waited for
         processes.shutdown(cancel_futures=True)
 
 
 def _begin_working(shared: Any) -> None:
     global _shared
     _shared = shared
+    gc.freeze()  # or else every collection walks, and so copies, what the parent has built
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which then ends its workers
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

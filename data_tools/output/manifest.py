@@ -44,7 +44,8 @@ class TokenizerInfo:
 
 def describe_tokenizer(name: str, tokenizer: FastTokenizer, bos_id: int | None) -> TokenizerInfo:
     sizes = vocab_size(tokenizer), tokenizer.eos_token_id
-    return TokenizerInfo(name, fingerprint(tokenizer), *sizes, bos_id, full_fingerprint(tokenizer))
+    mark = fingerprint(tokenizer)
+    return TokenizerInfo(name, mark, *sizes, bos_id, full_fingerprint(tokenizer, mark))
 
 
 @dataclass(frozen=True)

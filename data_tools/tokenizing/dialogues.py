@@ -1,19 +1,21 @@
 """Turns prompt/response pairs and chats into token ids, with the loss on the responses only."""
 
 import json
+import unicodedata
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Tokenizer, decoders, normalizers
 
 from data_tools.common.records import Answered, AnyDialogue, Conversation, Pair, dialogues_in
+from data_tools.tokenizing.engines import Engine
 from data_tools.tokenizing.responses import render_chat
 from data_tools.tokenizing.special_tokens import SpecialTokens, bos_id
 from data_tools.tokenizing.templates import ChatTemplate
-from data_tools.tokenizing.tokenizer import FastTokenizer
+from data_tools.tokenizing.tokenizer import FastTokenizer, token_byte_lengths
 
 # The bits of a row's `flags` column.
 SCORED = 1  # this token is a target
@@ -24,6 +26,21 @@ class Dialogue(NamedTuple):
     ids: np.ndarray
     flags: np.ndarray  # uint8, one for each id
     bytes: int  # of its text, in UTF-8
+
+
+class _Tokens(NamedTuple):
+    """As much of Hugging Face's `Encoding` as is needed here."""
+
+    ids: list[int]
+    offsets: np.ndarray
+
+
+def keeps_every_byte(tokenizer: FastTokenizer) -> bool:
+    """Whether the bytes of the tokens are those of the text, in order, as in most byte-level tokenizers."""
+    backend, added = tokenizer.backend_tokenizer, tokenizer.added_tokens_decoder.values()
+    is_plain = backend.normalizer is None or isinstance(backend.normalizer, normalizers.NFC)
+    strips = any(token.lstrip or token.rstrip for token in added)
+    return isinstance(backend.decoder, decoders.ByteLevel) and is_plain and not strips
 
 
 class DialogueEncoder:
@@ -38,15 +55,16 @@ class DialogueEncoder:
         self._specials = SpecialTokens(tokenizer)
         self._bos, self._eos = bos_id(tokenizer), tokenizer.eos_token_id
 
-    def encode_all(self, record: Answered) -> list[Dialogue]:
-        return list(map(self.encode, dialogues_in(record)))
+    def encode_all(self, record: Answered, engine: Engine | None = None) -> list[Dialogue]:
+        return [self.encode(each, engine) for each in dialogues_in(record)]
 
-    def encode(self, record: AnyDialogue) -> Dialogue:
+    def encode(self, record: AnyDialogue, engine: Engine | None = None) -> Dialogue:
+        """A fast `engine` must match special tokens, and the tokenizer must be one that `keeps_every_byte`."""
         if isinstance(record, Pair):
             text, start = record.prompt + record.response, len(record.prompt)
             spelled = () if self._keeps_special else self._specials.pattern.finditer(text)
             cuts = [token.start() + 1 for token in spelled]
-            ids, scored = self._tokenize(text, [(start, len(text))], cuts, restart=start)  # as in generation
+            ids, scored = self._tokenize(text, [(start, len(text))], cuts, engine, restart=start)  # as in generation
             if self._bos is not None and ids[:1] != [self._bos]:
                 ids, scored = [self._bos, *ids], [False, *scored]
             lacks_ending = not (record.response and ids[-1:] == [self._eos])
@@ -54,7 +72,7 @@ class DialogueEncoder:
             text, responses, cuts, lacks_ending, _ = render_chat(
                 self._template, Conversation.of(record), self._keeps_special
             )
-            ids, scored = self._tokenize(text, responses, cuts)
+            ids, scored = self._tokenize(text, responses, cuts, engine)
         if lacks_ending:
             ids, scored = [*ids, self._eos], [*scored, True]
         flags = np.array(scored, np.uint8) * SCORED
@@ -70,7 +88,25 @@ class DialogueEncoder:
         """The tokenizer without the space that SentencePiece and others put before a text."""
         return Tokenizer.from_str(json.dumps(json.loads(self._backend.to_str(), object_hook=_without_prefix)))
 
-    def _parts(self, text: str, cuts: list[int], restart: int) -> Iterator[tuple[int, Encoding]]:
+    @cached_property
+    def _byte_lengths(self) -> np.ndarray:
+        lengths = token_byte_lengths(self._tokenizer)
+        for number, token in self._tokenizer.added_tokens_decoder.items():
+            lengths[number] = len(token.content.encode())
+        return lengths
+
+    def _encode_fast(self, text: str, engine: Engine | None) -> _Tokens | None:
+        """An engine gives no offsets, so they come from the bytes of each token, if those add up to the text."""
+        if engine is None or not (text.isascii() or unicodedata.is_normalized("NFC", text)):
+            return None
+        [ids], data = engine([text]), np.frombuffer(text.encode(), np.uint8)
+        ends = np.cumsum(lengths := self._byte_lengths[ids])
+        if lengths.sum() != len(data):
+            return None
+        begun = np.cumsum(data & 0xC0 != 0x80)  # the characters, up to each byte
+        return _Tokens(ids.tolist(), np.stack([begun[ends - lengths] - 1, begun[ends - 1]], axis=1))
+
+    def _parts(self, text: str, cuts: list[int], restart: int, engine: Engine | None) -> Iterator[tuple[int, Any]]:
         """Each part's offset and its tokens. At 0 and at `restart` a text begins, and at a cut it only goes on."""
         for offset, stop in pairwise([*sorted({0, restart, *cuts}), len(text)]):
             if offset not in (0, restart):
@@ -82,17 +118,18 @@ class DialogueEncoder:
                 special = offset + encoding.offsets[count][0]  # from which on the usual spaces are added again
                 yield offset, self._in_mid_text.encode(text[offset:special], add_special_tokens=False)
                 offset = special
-            yield offset, self._backend.encode(text[offset:stop], add_special_tokens=False)
+            part = text[offset:stop]
+            yield offset, self._encode_fast(part, engine) or self._backend.encode(part, add_special_tokens=False)
 
     def _tokenize(
-        self, text: str, responses: list[tuple[int, int]], cuts: list[int], restart: int = 0
+        self, text: str, responses: list[tuple[int, int]], cuts: list[int], engine: Engine | None, restart: int = 0
     ) -> tuple[list[int], list[bool]]:
         """The ids, and whether each is of a response. The text is tokenized in parts, so no token spans a cut."""
         is_response = np.zeros(len(text) + 1, bool)
         for start, end in responses:
             is_response[start:end] = True
         ids, scored = [], []
-        for offset, encoding in self._parts(text, cuts, restart):
+        for offset, encoding in self._parts(text, cuts, restart, engine):
             firsts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T + offset
             begins_inside, ends_inside = is_response[firsts], is_response[np.maximum(firsts, ends - 1)]
             for n in np.flatnonzero(begins_inside != ends_inside):

@@ -12,12 +12,19 @@ import xxhash
 from data_tools.common.records import Answered, Document
 from data_tools.tokenizing import engines
 from data_tools.tokenizing.batches import Batch, Batcher
-from data_tools.tokenizing.dialogues import SCORED, STARTS_DOCUMENT, DialogueEncoder, fit_to_rows
+from data_tools.tokenizing.dialogues import (
+    SCORED,
+    STARTS_DOCUMENT,
+    Dialogue,
+    DialogueEncoder,
+    fit_to_rows,
+    keeps_every_byte,
+)
 from data_tools.tokenizing.special_tokens import bos_id
 from data_tools.tokenizing.tokenizer import FastTokenizer, token_byte_lengths, token_dtype, vocab_size
 
 SAMPLE_CHARACTERS = 512  # of each batch, on which a fast engine is checked
-ENGINE_LIFE = 64_000_000  # characters, after which a new engine takes over: a fast one caches every word that it meets
+ENGINE_LIFE = 256_000_000  # characters, after which a new engine takes over: a fast one caches every word that it meets
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Encoded(NamedTuple):
 
 class _EnginePerThread(threading.local):
     engine: engines.Engine
+    description = ""
     characters_left = 0
 
 
@@ -71,18 +79,17 @@ class Encoder:
 
     def encode(self, batch: Batch) -> Encoded:
         """Tokenize a batch. Raises `Disagreement` if the fast engine differs from Hugging Face on a sample of it."""
-        if not isinstance(batch.pieces[0].content, Answered):
-            return self._encode_text(batch)
-        return self._encode_dialogues(batch.split, [piece.content for piece in batch.pieces])
+        is_dialogues = isinstance(batch.pieces[0].content, Answered)
+        return self._encode_dialogues(batch) if is_dialogues else self._encode_text(batch)
 
-    def _encode_dialogues(self, split: str, records: list[Any]) -> Encoded:
+    def _encode_dialogues(self, batch: Batch) -> Encoded:
         """The two dialogues of a preference follow each other, as one document."""
-        whole = list(map(self._dialogues.encode_all, records))
+        whole = self._whole_dialogues(batch)
         fitted = [fit_to_rows(dialogues, self.rules.seq_len, self.rules.too_long) for dialogues in whole]
         kept = [dialogue for dialogues in fitted for dialogue in dialogues]
         sizes = [[sum(len(dialogue.ids) for dialogue in each) for each in records] for records in (whole, fitted)]
         return Encoded(
-            split,
+            batch.split,
             ids=np.concatenate([self._eos[:0], *(dialogue.ids for dialogue in kept)]).astype(self._dtype),
             flags=np.concatenate([np.empty(0, np.uint8), *(dialogue.flags for dialogue in kept)]),
             ends=np.cumsum(list(filter(None, sizes[1])), dtype=int),
@@ -132,13 +139,37 @@ class Encoder:
     def _ids(self, texts: list[str]) -> list[np.ndarray]:
         if self._engine == engines.REFERENCE:
             return self._reference(texts)
+        engine = self._fast_engine(self._description, sum(map(len, texts)))
+        engines.compare(engine, self._reference, [_sample(texts)])
+        return engine(texts)
+
+    def _whole_dialogues(self, batch: Batch) -> list[list[Dialogue]]:
+        records: list[Any] = [piece.content for piece in batch.pieces]
+        if self._engine == engines.REFERENCE or not self._keeps_every_byte:
+            return list(map(self._dialogues.encode_all, records))
+        engine = self._fast_engine(self._description_with_specials, sum(piece.length for piece in batch.pieces))
+        whole = [self._dialogues.encode_all(record, engine) for record in records]
+        for fast, expected in zip(whole[-1], self._dialogues.encode_all(records[-1]), strict=True):
+            if not all(map(np.array_equal, fast, expected)):
+                raise engines.Disagreement("its ids or targets differ from Hugging Face's for a dialogue")
+        return whole
+
+    def _fast_engine(self, description: str, characters: int) -> engines.Engine:
         local = self._local
-        if local.characters_left <= 0:
+        if local.characters_left <= 0 or local.description is not description:
             local.engine = self._reference  # so that the old cache is freed before a new one is made
-            local.engine, local.characters_left = engines.start(self._engine, self._description), ENGINE_LIFE
-        local.characters_left -= sum(map(len, texts))
-        engines.compare(local.engine, self._reference, [_sample(texts)])
-        return local.engine(texts)
+            local.engine, local.description = engines.start(self._engine, description), description
+            local.characters_left = ENGINE_LIFE
+        local.characters_left -= characters
+        return local.engine
+
+    @cached_property
+    def _description_with_specials(self) -> str:
+        return engines.description_of(self._tokenizer, keeps_special=True)
+
+    @cached_property
+    def _keeps_every_byte(self) -> bool:
+        return keeps_every_byte(self._tokenizer)
 
     @cached_property
     def _dialogues(self) -> DialogueEncoder:

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import pairwise
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from data_tools.tokenizing.adapting import for_gigatoken
 from data_tools.tokenizing.tokenizer import FastTokenizer
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class Disagreement(Exception):
     """A fast engine failed, or its ids differ from Hugging Face's."""
 
 
+@lru_cache(maxsize=2)  # building one takes a tenth of a second
 def hugging_face(description: str) -> Engine:
     backend = Tokenizer.from_str(description)
     backend.no_truncation()
@@ -46,17 +47,19 @@ def hugging_face(description: str) -> Engine:
 
 
 def _gigatoken(description: str) -> Engine:
-    import gigatoken
+    from gigatoken.gigatoken_rs import load_hf_json
 
-    backend = gigatoken.Tokenizer.from_json(_for_plain_text(description))
+    adapted, first_stand_in = for_gigatoken(description)
+    encode = load_hf_json(adapted).encode  # one text a call is as fast as a batch, and needs no `awkward`
+    if first_stand_in is None:
+        return lambda texts: list(map(encode, texts))
+    reference = hugging_face(description)
 
-    def encode(texts: list[str]) -> list[np.ndarray]:
-        # Unlike `encode`, this lets other threads run. Slicing its buffers takes 20 to 45% less time than `ak.flatten`.
-        ragged = backend.encode_batch(texts, parallel=False).layout
-        ids = np.asarray(ragged.content.data)
-        return [ids[start:end] for start, end in pairwise(np.asarray(ragged.offsets))]
+    def encode_all(texts: list[str]) -> list[np.ndarray]:
+        encoded = zip(texts, map(encode, texts), strict=True)
+        return [ids if ids.max(initial=0) < first_stand_in else reference([text])[0] for text, ids in encoded]
 
-    return encode
+    return encode_all
 
 
 # Each builds an engine from the content of a tokenizer.json. They are tried in this order.
@@ -116,11 +119,3 @@ def _failure_as_disagreement() -> Iterator[None]:
     except BaseException as error:  # a panic in Rust is not an Exception
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise Disagreement(f"it failed ({cause})") from None
-
-
-@lru_cache(maxsize=1)
-def _for_plain_text(description: str) -> str:
-    """The tokenizer.json without special tokens, which the engine would otherwise match in a document's text."""
-    fields = json.loads(description)
-    added = [token for token in fields["added_tokens"] if not token["special"]]
-    return json.dumps(fields | {"added_tokens": added, "truncation": None, "padding": None})

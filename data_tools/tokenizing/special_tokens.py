@@ -28,6 +28,6 @@ class SpecialTokens:
 
     def spelled_in(self, text: str) -> list[str]:
         for beginning in self._beginnings:  # many times faster than the pattern
-            if beginning in text:
+            if beginning[0] in text and beginning in text:
                 return self.pattern.findall(text)
         return []

@@ -75,9 +75,10 @@ def fingerprint(tokenizer: FastTokenizer) -> str:
     return _hash(sorted(tokenizer.get_vocab().items()))
 
 
-def full_fingerprint(tokenizer: FastTokenizer) -> str:
+def full_fingerprint(tokenizer: FastTokenizer, of_vocabulary: str = "") -> str:
     """A hash of all that decides the ids of a text or a chat: the vocabulary, the rules, and the chat template."""
-    return _hash([fingerprint(tokenizer), rules_fingerprint(tokenizer), tokenizer.chat_template, tokenizer.eos_token])
+    vocabulary = of_vocabulary or fingerprint(tokenizer)
+    return _hash([vocabulary, rules_fingerprint(tokenizer), tokenizer.chat_template, tokenizer.eos_token])
 
 
 def rules_fingerprint(tokenizer: FastTokenizer) -> str:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_tools.common.errors import Failure, InputError
-from data_tools.output import writing
+from data_tools.output.journal import Journal
 from data_tools.output.inspection import describe, read_masks
 from data_tools.pipeline import convert
 from tests.chats import assistant, chat_tokenizer, save_tokenizer, user, write_rows
@@ -201,14 +201,14 @@ def test_a_bad_pair_is_refused(row, flags, message, masks):
 @patch("data_tools.tokenizing.batches.PIECE_CHARACTERS", 100)
 def test_a_resumed_conversion_keeps_every_pair_together(masks):
     rows = [{"prompt": f"{n} ", "chosen": "a" * (n % 13 + 1), "rejected": "b" * (n % 11)} for n in range(90)]
-    add_shard, calls = writing.add_shard, iter(range(3))
+    record, calls = Journal.record, iter(range(3))
 
     def failing(*arguments):
         if next(calls, None) is None:
             raise OSError("disk full")
-        add_shard(*arguments)
+        record(*arguments)
 
-    with patch.object(writing, "add_shard", failing), pytest.raises(Failure, match="resume"):
+    with patch.object(Journal, "record", failing), pytest.raises(Failure, match="resume"):
         masks(rows, seq_len=17)
     expected = [tuple(f"{row['prompt']}{row[side]}{EOS}" for side in ("chosen", "rejected")) for row in rows]
     assert [(row["text"], row["rejected"]) for row in masks(rows, seq_len=17)] == expected
