@@ -44,7 +44,6 @@ MOVED = {
     "data_tools.survey:survey_corpus": "data_tools.retired",
     "data_tools.threads": "data_tools.common.cores",
     "data_tools.threads:results_in_order": "data_tools.common.workers",
-    "data_tools.threads:tokenizer_threads": "data_tools.tokenizing.tokenizer",
     "data_tools.tokenization": "data_tools.tokenizing.tokenizer",
     "data_tools.vocabularies": "data_tools.tokenizing.vocabularies",
     "data_tools.writing": "data_tools.output.writing",

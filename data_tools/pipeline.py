@@ -51,7 +51,7 @@ from data_tools.tokenizing.encoding import Encoder
 from data_tools.tokenizing.engines import REFERENCE, Disagreement, choose_engine
 from data_tools.tokenizing.jobs import Job, JobEncoder, jobs_of, key_of_jobs
 from data_tools.tokenizing.preparation import Preparer, TokenizerMaker
-from data_tools.tokenizing.tokenizer import FastTokenizer, tokenizer_threads
+from data_tools.tokenizing.tokenizer import FastTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -207,7 +207,7 @@ def _write_shards(
     jobs = [job for job in jobs if job.splits]
     left = max(0, survey.bytes - sum(tally.bytes for tally in journal.tallies.values()))
     log.info(f"Tokenizing {left / 1e6:,.1f} MB with {journal.engine}")
-    with tokenizer_threads(1), workers.pool(encoder, len(jobs)) as pool:  # our pool, and not the library's
+    with workers.pool(encoder, len(jobs)) as pool:
         Assembler(pool, out, journal, layout).assemble(_encoded(jobs, encoder, pool, workers.share_files))
     return finish_splits(out, journal, seq_len)
 

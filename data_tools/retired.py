@@ -31,7 +31,6 @@ from data_tools.tokenizing.batches import Batch
 from data_tools.tokenizing.customizing import Customization
 from data_tools.tokenizing.encoding import Encoded, Encoder
 from data_tools.tokenizing.preparation import Preparer, TokenizerMaker
-from data_tools.tokenizing.tokenizer import tokenizer_threads
 
 EncodeAll = Callable[[Encoder, Iterable[Batch]], Iterator[Encoded]]
 WriteShard = Callable[[Rows, Path], Entry]
@@ -90,7 +89,7 @@ def executor(workers: int, scheduler: str | None) -> Iterator[EncodeAll]:
     with cluster_at(scheduler) if scheduler else nullcontext(Workers(workers)) as where:
 
         def encode_all(encoder: Encoder, batches: Iterable[Batch]) -> Iterator[Encoded]:
-            with tokenizer_threads(1), where.pool(encoder, where.count) as pool:
+            with where.pool(encoder, where.count) as pool:
                 yield from pool.map(Encoder.encode, batches)
 
         yield encode_all

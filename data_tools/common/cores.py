@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -14,6 +15,20 @@ def usable_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     return min(cores, _slurm_cores() or cores)
+
+
+@contextmanager
+def tokenizer_threads(count: int) -> Iterator[None]:
+    """Limit the threads of the `tokenizers` library, which takes that setting from the environment alone."""
+    settings = {"TOKENIZERS_PARALLELISM": str(count > 1).lower(), "RAYON_NUM_THREADS": str(count)}
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def counts_by_node(text: str) -> list[int]:

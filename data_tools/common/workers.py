@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from data_tools.common.cores import tokenizer_threads
 from data_tools.common.errors import Failure
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ class Workers:
     @contextmanager
     def pool(self, shared: Any, tasks: int) -> Iterator[Pool]:
         count = min(self.count, tasks)
-        with ThreadPoolExecutor(_NEAR_THREADS) as near:
+        with tokenizer_threads(1), ThreadPoolExecutor(_NEAR_THREADS) as near:  # our workers, and not the library's
             if count < 2:
                 yield Pool(partial(_run_now, shared), near, 0)
             elif sys.platform == "linux" and not multiprocessing.current_process().daemon:

@@ -6,9 +6,11 @@ Each filter's fields are its thresholds. It is called with a text, and gives the
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+
+import numpy as np
 
 from data_tools.filters.words import PUNCTUATION, SENTENCE_ENDS, count_sentences, words_of
 
@@ -82,10 +84,12 @@ class Repetition(_Thresholds):
             self._require(f"max_repeated_{unit}s", _share(count, pieces))
             self._require(f"max_repeated_{unit}_characters", _share(characters, text))
         words = words_of(text)
-        for n in range(2, 5):
-            for gram, count in Counter(_grams(words, n)).most_common(1):
-                self._require(f"max_top_{n}_gram", _share(count * len(" ".join(gram)), text))
-        starts = _starts_of_repeats(words, 5)  # only there can a longer n-gram be repeated
+        *short, fives = _gram_counts(words, 5)
+        for n, counts in enumerate(short, start=2):
+            if len(counts):
+                top = " ".join(words[(first := counts.argmax()) : first + n])
+                self._require(f"max_top_{n}_gram", _share(counts[first] * len(top), text))
+        starts = np.flatnonzero(fives > 1).tolist()  # only there can a longer n-gram be repeated
         for n in range(5, 11):
             self._require(f"max_repeated_{n}_grams", _share(_in_repeated_grams(words, starts, n), text))
         return text
@@ -154,13 +158,13 @@ def _repeats(pieces: list[str]) -> tuple[int, int]:
     return len(pieces) - len(different), sum(map(len, pieces)) - sum(map(len, different))
 
 
-def _grams(words: list[str], n: int) -> zip:
-    return zip(*(words[start:] for start in range(n)), strict=False)
-
-
-def _starts_of_repeats(words: list[str], n: int) -> list[int]:
-    counts = Counter(grams := list(_grams(words, n)))
-    return [] if len(counts) == len(grams) else [start for start, gram in enumerate(grams) if counts[gram] > 1]
+def _gram_counts(words: list[str], longest: int) -> Iterator[np.ndarray]:
+    """For each n from 2, how often the n-gram that begins at each word stands in the text."""
+    numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
+    grams = singles = np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))
+    for n in range(1, longest):
+        _, grams, counts = np.unique(grams[:-1] * len(numbers) + singles[n:], return_inverse=True, return_counts=True)
+        yield counts[grams]
 
 
 def _in_repeated_grams(words: list[str], starts: list[int], n: int) -> int:

@@ -27,13 +27,13 @@ _WITHIN = re.compile(
 )
 _ADDRESS = re.compile(r"([\w+.-]+://)?([^@\s]+@)?([^\W_][\w-]{0,62}\.)+[a-z]{2,63}(:\d+)?([/?#].*)?")
 _ABBREVIATION = re.compile(r"([a-z]|e\.g|i\.e|[ap]\.m|vs|Mrs?|Ms|Dr|Prof|St|Inc|Ltd|Corp|Co|Jr)\.")
+_RUNS_KEPT = 2**18
 _LONGEST = 200  # characters. A longer run without spaces is taken as one word
 
 
 @lru_cache(maxsize=1)  # every filter asks for the same document's
 def words_of(text: str) -> list[str]:
-    runs = text.split()
-    return list(chain.from_iterable((run,) if run.isalpha() or len(run) > _LONGEST else _cut(run) for run in runs))
+    return list(chain.from_iterable(map(_cuts.__getitem__, text.split())))
 
 
 def count_sentences(line: str) -> int:
@@ -41,13 +41,26 @@ def count_sentences(line: str) -> int:
     return 1 + sum(first in SENTENCE_ENDS and second not in SENTENCE_ENDS for first, second in pairwise(words))
 
 
-@lru_cache(maxsize=2**16)
+class _Cuts(dict[str, tuple[str, ...]]):
+    """The words of each run of characters between spaces that has been met lately."""
+
+    def __missing__(self, run: str) -> tuple[str, ...]:
+        if len(run) > _LONGEST:
+            return (run,)
+        if len(self) >= _RUNS_KEPT:
+            self.clear()
+        return self.setdefault(run, (run,) if run.isalnum() and not run[0].isdigit() else _cut(run))
+
+
+_cuts = _Cuts()
+
+
 def _cut(run: str) -> tuple[str, ...]:
     before, after = [], []
     while opening := _OPENING.match(run):
         before.append(opening[0])
         run = run[opening.end() :]
-    while not _ABBREVIATION.fullmatch(run) and (closing := _CLOSING.search(run)):
+    while (closing := _CLOSING.search(run, max(0, len(run.rstrip(".")) - 3))) and not _ABBREVIATION.fullmatch(run):
         after.append(closing[0])
         run = run[: closing.start()]
     inner = [run] if _ADDRESS.fullmatch(run) else _WITHIN.split(run)

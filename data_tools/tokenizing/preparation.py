@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from data_tools.common.cores import usable_cores
+from data_tools.common.cores import tokenizer_threads, usable_cores
 from data_tools.common.errors import InputError
 from data_tools.common.records import Document, texts
 from data_tools.common.workers import Workers
@@ -14,7 +14,7 @@ from data_tools.tokenizing.budget import size_within
 from data_tools.tokenizing.customizing import Customization
 from data_tools.tokenizing.encoding import Encoder, EncodingRules
 from data_tools.tokenizing.engines import REFERENCE, Disagreement, choose_engine
-from data_tools.tokenizing.tokenizer import FastTokenizer, load_tokenizer, tokenizer_threads
+from data_tools.tokenizing.tokenizer import FastTokenizer, load_tokenizer
 
 # Under --max-tokens, a new tokenizer is trained on at most this many characters for each token of the budget.
 _CHARACTERS_PER_TOKEN = 8

@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import os
 import re
 import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -99,20 +97,6 @@ def vocab_size(tokenizer: FastTokenizer) -> int:
 
 def token_dtype(vocab_size: int) -> str:
     return "uint16" if vocab_size <= 2**16 else "uint32"
-
-
-@contextmanager
-def tokenizer_threads(count: int) -> Iterator[None]:
-    """Limit the threads of the `tokenizers` library, which takes that setting from the environment alone."""
-    settings = {"TOKENIZERS_PARALLELISM": str(count > 1).lower(), "RAYON_NUM_THREADS": str(count)}
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def token_byte_lengths(tokenizer: FastTokenizer) -> "np.ndarray":

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from data_tools.common.cores import tokenizer_threads
 from data_tools.common.errors import InputError
-from data_tools.tokenizing.tokenizer import PLAIN_SETTINGS, FastTokenizer, tokenizer_threads
+from data_tools.tokenizing.tokenizer import PLAIN_SETTINGS, FastTokenizer
 
 log = logging.getLogger(__name__)
 
