@@ -12,6 +12,7 @@ from data_tools.common.storage import Store
 from data_tools.filters.contamination import Benchmarks, TestText
 from data_tools.inputs import hub
 from data_tools.inputs.corpus import Corpus, read_rows
+from data_tools.inputs.headers import NoHeader
 from data_tools.inputs.options import ROW_FORMATS, ReadOptions
 from data_tools.inputs.rows import BadRecord
 from data_tools.inputs.source import Source
@@ -51,12 +52,14 @@ def _texts_of(name: str, scratch: Path) -> Iterator[TestText]:
             yield from _of_rows(file) if file.format in ROW_FORMATS else _of_text(corpus, file)
 
 
-def _of_rows(file: Source) -> Iterator[TestText]:
-    """A table's header is read as one more row, so any header will do, and so will none."""
-    for row in read_rows(replace(file, loads_all_columns=True), ReadOptions(no_header=True)):
-        if isinstance(row, BadRecord):
-            raise InputError(row.message(file.name))
-        yield from _of_row(row[1])
+def _of_rows(file: Source, no_header: bool = False) -> Iterator[TestText]:
+    try:
+        for row in read_rows(replace(file, loads_all_columns=True), ReadOptions(no_header=no_header)):
+            if isinstance(row, BadRecord):
+                raise InputError(row.message(file.name))
+            yield from _of_row(row[1])
+    except NoHeader:  # one with unknown names is read as one more row, which does no harm
+        yield from _of_rows(file, no_header=True)
 
 
 def _of_row(values: Values) -> Iterator[TestText]:

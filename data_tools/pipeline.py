@@ -64,6 +64,8 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
     customization, destination = Customization.of(options), Destination(str(out))
     if options.overwrite:
         destination.refuse_foreign_files()
+    if options.rejects:
+        check_rejects_file(Store(str(options.rejects)))
 
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="composer-lm-")))
@@ -83,8 +85,6 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
         corpus.reading = RowReading(checks.chat_pairs, finds_preferences=finds_preferences)
         if earlier:
             reuse.require_same_tokenizer(destination, earlier, maker.pretrained, customization)
-        if options.rejects:
-            check_rejects_file(Store(str(options.rejects)))
 
         # Finished shards may lie where this machine can only read.
         work = stack.enter_context(work_folder(Store(str(scratch)) if finished and not cluster else destination.store))

@@ -42,7 +42,7 @@ class NoHeader(InputError):
 def choose_header(rows: list[Header], name: str, source: Source, options: ReadOptions) -> Header:
     """`rows` are the first of the table, as each possible delimiter splits them, the likeliest delimiter first."""
     if options.no_header:
-        return _numbered(rows, name, options)
+        return _numbered(rows, name, options, source.loads_all_columns)
     by_line = sorted(rows, key=lambda row: (row.line, -len(row.names)))
     header = next((row for row in by_line if _used(row.names, source, options)), None)
     if header is None:
@@ -55,12 +55,14 @@ def choose_header(rows: list[Header], name: str, source: Source, options: ReadOp
     return header
 
 
-def _numbered(rows: list[Header], name: str, options: ReadOptions) -> Header:
+def _numbered(rows: list[Header], name: str, options: ReadOptions, reads_all: bool) -> Header:
     _, delimiter, cells = _typical_row(rows)
     header = Header(0, delimiter, [str(number) for number in range(1, len(cells) + 1)])
     named = {options.text_field, options.prompt_field, options.messages_field} - {None}
     others = {options.label_field, options.text_pair_field, options.response_field, options.rejected_field} - {None}
-    if not (named | others) <= set(header.names) or (not named and len(cells) - bool(options.label_field) > 1):
+    if not (named | others) <= set(header.names) or (
+        not (named or reads_all) and len(cells) - bool(options.label_field) > 1
+    ):
         columns = ", ".join(f"{number}: {reprlib.repr(cell)}" for number, cell in enumerate(cells[:10], 1))
         raise NoHeader(
             f"{name}: with --no-header the columns are numbered from 1, as in {columns}. Give the numbers, as in "

@@ -47,10 +47,10 @@ def hugging_face(description: str) -> Engine:
 
 
 def _gigatoken(description: str) -> Engine:
-    from gigatoken.gigatoken_rs import load_hf_json
+    import gigatoken
 
     adapted, first_stand_in = for_gigatoken(description)
-    encode = load_hf_json(adapted).encode  # one text a call is as fast as a batch, and needs no `awkward`
+    encode = gigatoken.Tokenizer.from_json(adapted).backend.encode  # as fast as a batch, which imports `awkward`
     if first_stand_in is None:
         return lambda texts: list(map(encode, texts))
     reference = hugging_face(description)

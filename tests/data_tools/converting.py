@@ -2,7 +2,10 @@
 
 import io
 import json
+import random
 from contextlib import redirect_stdout
+from itertools import product
+from pathlib import Path
 
 from data_tools.common.storage import Store
 from data_tools.output.inspection import cat, read_masks
@@ -10,6 +13,20 @@ from data_tools.pipeline import convert
 from tests.chats import write_rows
 
 DOCUMENTS = [f"Document {i} , naïve 🙂\u2028" + " word" * (i % 23) for i in range(200)] + ["a <|endoftext|> b", " \n"]
+WORDS = ["the", "of", "and", "with"] * 150 + [
+    "".join(letters) for letters in product("bdgklmnpst", "aeiou", "lmnrs", "aeiouy")
+]
+
+
+def prose(seed, words=80):
+    """A text that every filter keeps: lines of two sentences."""
+    draw = random.Random(seed)
+    sentences = [" ".join(draw.choices(WORDS, k=10)).capitalize() + "." for _ in range(words // 10)]
+    return "\n".join(" ".join(sentences[start : start + 2]) for start in range(0, len(sentences), 2))
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
 
 
 def write_jsonl(path, texts):

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_tools.common.errors import Failure, InputError
-from data_tools.output.journal import Journal
 from data_tools.output.inspection import describe, read_masks
+from data_tools.output.journal import Journal
 from data_tools.pipeline import convert
 from tests.chats import assistant, chat_tokenizer, save_tokenizer, user, write_rows
 from tests.data_tools.converting import mask_reader

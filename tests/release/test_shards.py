@@ -1,5 +1,6 @@
 """Shards and conversions that the release stored. make_fixtures.py made them."""
 
+import json
 import tarfile
 from pathlib import Path
 
@@ -67,3 +68,15 @@ def test_a_killed_conversion_keeps_its_shard_and_ends_with_the_same_bytes(tmp_pa
     assert_same_shards("shards", RELEASED["conversion"])
     tokens = RELEASED["conversion"]["manifest"]["splits"]["train"]["tokens"]
     assert f"{tokens:,}" in command("inspect shards --verify")
+
+
+def test_a_released_conversion_still_passes_over_the_formats_that_it_did_not_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in").mkdir()
+    Path("in/a.txt").write_text("Some text")
+    command(line := "convert in --out shards --tokenizer bytes --seq-len 8")
+    manifest = json.loads(Path("shards/manifest.json").read_text())
+    del manifest["settings"]["filter"], manifest["settings"]["first_formats"]
+    Path("shards/manifest.json").write_text(json.dumps(manifest))
+    Path("in/b.html").write_text("<p>A page</p>")
+    assert command(line) != command(f"{line} --overwrite")

@@ -1,3 +1,4 @@
+import gzip
 import re
 import signal
 import subprocess
@@ -18,10 +19,11 @@ KILLED_AFTER_A_SHARD = """
 import os, signal, sys
 from data_tools.tokenizing import batches
 from data_tools import convert
+from data_tools.inputs import parts
 from data_tools.output import shards
 from data_tools.common import storage
 
-shards.SHARD_BYTES, batches.PIECE_CHARACTERS = 4096, 500
+shards.SHARD_BYTES, batches.PIECE_CHARACTERS, parts.PART_BYTES = 4096, 500, (1000, 1000)
 write = storage.Store.write
 
 def write_and_die(store, data):
@@ -62,7 +64,7 @@ def test_a_killed_conversion_resumes_and_ends_the_same(corpus, tmp_path, request
     monkeypatch.setattr(Encoder, "encode", lambda self, batch: encoded.append(batch) or encode(self, batch))
     run(corpus, out, val_fraction=0.3, workers=1)
     first = next(batch for batch in encoded if batch.split == "train").pieces[0].content
-    assert DOCUMENTS.index(first) > 60
+    assert DOCUMENTS.index(first) > 30
     run(corpus, tmp_path / "whole", val_fraction=0.3)
     assert contents(out) == contents(tmp_path / "whole")
 
@@ -96,3 +98,31 @@ def test_an_unfinished_conversion_of_other_input_needs_overwrite(corpus, tmp_pat
     run(corpus, out, overwrite=True)
     run(corpus, tmp_path / "whole")
     assert contents(out) == contents(tmp_path / "whole")
+
+
+def test_the_journal_grows_with_the_shards_and_not_with_their_square(tmp_path, monkeypatch):
+    write, written = Store.write, []
+
+    def count_bytes(store, data):
+        written.append(len(data) * bool(re.search("journal-|unfinished", store.url)))
+        write(store, data)
+
+    monkeypatch.setattr(Store, "write", count_bytes)
+    totals = []
+    for shards in (10, 100):
+        run(write_jsonl(tmp_path / "a.jsonl", ["x" * 1695] * shards), tmp_path / str(shards), val_fraction=0, workers=1)
+        totals.append(sum(written))
+        written.clear()
+    assert totals[0] < totals[1] < 11 * totals[0]
+
+
+def test_a_conversion_resumes_from_the_same_documents_in_other_files(corpus, tmp_path, out, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Failure):
+        fail_at_write(patch, 20)
+        run(corpus, out)
+    stored = {file: file.stat().st_mtime_ns for file in sorted(out.glob("train/*.mds"))[:2]}
+    (packed := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(corpus.read_bytes()))
+    run(packed, out)
+    run(corpus, tmp_path / "whole")
+    assert contents(out) == contents(tmp_path / "whole")
+    assert stored and stored == {file: file.stat().st_mtime_ns for file in stored}

@@ -3,17 +3,21 @@ from itertools import takewhile
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from data_tools.common.records import Document, LongText
 from data_tools.common.storage import Store
 from data_tools.output.journal import Journal
 from data_tools.tokenizing import engines
+from data_tools.tokenizing.dialogues import DialogueEncoder
 from data_tools.tokenizing.encoding import Encoder
 from data_tools.tokenizing.tokenizer import load_tokenizer
-from tests.data_tools.converting import DOCUMENTS, contents, run, write_jsonl
+from tests.data_tools.converting import DOCUMENTS, contents, run, write_jsonl, write_pairs
 
 pytestmark = pytest.mark.usefixtures("small_shards_and_batches")
 GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_a_fast_engine_gives_hugging_faces_shards(corpus, out, tmp_path, monkeypatch):
@@ -63,3 +67,31 @@ def test_a_long_text_has_the_ids_of_the_whole_and_comes_in_small_batches():
     ids = [encoder.encode(batch).ids for batch in encoder.batches([Document("train", record)])]
     assert np.concatenate(ids).tolist() == [*tokenizer.encode(text), tokenizer.eos_token_id]
     assert max(map(len, ids)) < 1000
+
+
+@pytest.fixture(scope="module")
+def smol_engines():
+    pytest.importorskip("gigatoken")
+    description = engines.description_of(load_tokenizer(SMOL))
+    return engines.start("gigatoken", description), engines.hugging_face(description)
+
+
+@given(st.lists(st.sampled_from([*" \n\t\x04.'aé12½٣", "  ", "'s", "the", "<|im_end|>"])).map("".join))
+@settings(max_examples=300)
+def test_single_digits_and_missing_bytes_get_hugging_faces_ids(smol_engines, text):
+    engines.compare(*smol_engines, [text])
+
+
+@pytest.mark.parametrize("kind", ["chats", "pairs"])
+def test_dialogues_on_the_fast_engine_have_the_same_ids_and_targets(tmp_path, out, monkeypatch, kind):
+    pytest.importorskip("gigatoken")
+    said = [(text, answer) for text in DOCUMENTS[::20] + engines.PROBES for answer in ("\n 🙂 12", "é<|im_end|>")]
+    source = write_pairs(tmp_path / "a.jsonl", said)
+    flags = {"tokenizer": SMOL, "seq_len": 512, "pair_format": "chat" if kind == "chats" else "plain", "workers": 1}
+    run(source, tmp_path / "plain", val_fraction=0, **flags)
+    monkeypatch.setattr(engines, "FAST_ENGINE_MIN_BYTES", 0)
+    fast, encode_fast = [], DialogueEncoder._encode_fast
+    monkeypatch.setattr(DialogueEncoder, "_encode_fast", lambda *given: fast.append(encode_fast(*given)) or fast[-1])
+    assert run(source, out, val_fraction=0, **flags).engine == "gigatoken"
+    assert sum(map(bool, fast)) > len(said) / 2
+    assert contents(out / "train") == contents(tmp_path / "plain/train")
