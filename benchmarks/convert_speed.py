@@ -4,6 +4,8 @@
 
 Ours runs before and after Foundry's, and the slower of the two counts. Neither compresses. It then checks that both
 wrote the same ids, that Foundry's loader reads our shards, and that we train on Foundry's.
+
+With `--peer tokenizers`, the peer is Hugging Face's tokenizer on one core, which only reads and tokenizes.
 """
 
 import argparse
@@ -28,6 +30,14 @@ def batches(local, split):
 same = [torch.equal(*pair) for pair in itertools.islice(zip(batches("ours", "train"), batches("foundry", None)), 50)]
 assert same and all(same)
 """
+ONLY_TOKENIZES = f"""
+import itertools, json, sys, tokenizers
+
+tokenizer = tokenizers.Tokenizer.from_pretrained("{TOKENIZER}")
+texts = (json.loads(line)["text"] for line in open(sys.argv[1], "rb"))
+while batch := list(itertools.islice(texts, 256)):
+    tokenizer.encode_batch_fast(batch)
+"""
 
 
 def ours(corpus: Path, out: Path) -> Measured:
@@ -41,6 +51,10 @@ def foundry(corpus: Path, out: Path) -> Measured:
     return measure([*command, "--out-root", out, *flags], HF_DATASETS_CACHE=f"{out}-cache")
 
 
+def tokenizers(corpus: Path, out: Path) -> Measured:
+    return measure([sys.executable, "-c", ONLY_TOKENIZES, corpus], TOKENIZERS_PARALLELISM="false")
+
+
 def rows_that_differ(folder: Path) -> tuple[int, int]:
     from streaming import LocalDataset
 
@@ -51,8 +65,9 @@ def rows_that_differ(folder: Path) -> tuple[int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=lambda name: Path(name).resolve())
-    corpus = parser.parse_args().corpus
-    peer = foundry_environment()
+    parser.add_argument("--peer", choices=["foundry", "tokenizers"], default="foundry")
+    args = parser.parse_args()
+    corpus, run_peer = args.corpus, {"foundry": foundry, "tokenizers": tokenizers}[args.peer]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         with corpus.open("rb") as whole, (folder / "tenth.jsonl").open("wb") as tenth:
@@ -60,16 +75,18 @@ def main() -> None:
         results = {
             "ours, a tenth": ours(folder / "tenth.jsonl", folder / "tenth"),
             "ours": ours(corpus, folder / "ours"),
-            "LLM Foundry": foundry(corpus, folder / "foundry"),
+            args.peer: run_peer(corpus, folder / "foundry"),
             "ours again": ours(corpus, folder / "again"),
         }
         print(f"{corpus.stat().st_size / 1e6:.0f} MB on {hardware()}")
         for name, result in results.items():
             print(f"{name:<16}{result.seconds:8.1f} s{result.peak_bytes / 1e6:8.0f} MB")
         slower = max(results["ours"].seconds, results["ours again"].seconds)
-        print(f"{results['LLM Foundry'].seconds / slower:.1f} times as fast", flush=True)
+        print(f"{results[args.peer].seconds / slower:.1f} times as fast", flush=True)
+        if args.peer != "foundry":
+            return
         print("rows that differ: {} of {}".format(*rows_that_differ(folder)))
-        measure([peer / "python", "-c", FOUNDRY_READS_BOTH], folder)
+        measure([foundry_environment() / "python", "-c", FOUNDRY_READS_BOTH], folder)
         print("Foundry's loader gives the same batches from our shards as from its own.")
         tiny = ["max_duration=2ba", "global_train_batch_size=1", "model.d_model=32", "save_folder=null"]
         recipe = [ROOT / "recipes/gpt.yaml", "variables.data_local=foundry", f"tokenizer={TOKENIZER}", *tiny]

@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 from transformers import pipeline
 
+from composer_lm.cli import main
+from data_tools.filters.quality import FILTERS
 from tests import runs
+from tests.data_tools.converting import documents_in, prose, read_jsonl
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
 
@@ -44,6 +47,36 @@ def test_the_python_page_runs(folder):
     names = {}
     exec(code("docs/python.md", "python")[0].replace("500ba", "2ba"), names)
     assert (names["summary"]["status"], len(names["trained"].network.blocks)) == ("finished", 2)
+
+
+def test_the_tutorial_on_web_pages_runs_with_a_users_filter_too(folder):
+    pages = {"tutorial/a": prose(0), "quotes": prose(0) + prose(1), "genindex": prose(2), "short": "Too short."}
+    pages |= {"one": prose(3), "copy": prose(3), "near": prose(3) + " It ends.", "spam": f"{prose(4)} A casino."}
+    for number, (name, text) in enumerate(pages.items()):
+        page = Path("debian/usr/share/doc", "debian-handbook" if number > 4 else "python3.11", f"html/{name}.html")
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_text(f"<nav>Menu</nav><p>{text}</p>")
+    Path("mine.py").write_text(code("docs/curation.md", "python")[0])
+    _, *words = shlex.split(code("docs/clean-corpus.md", "sh")[1].replace("\\\n", ""))
+    assert main([*words, "--filter", "mine.py", "--val-fraction", "0"]) == 0
+    assert documents_in("data/clean", "train") == [prose(3).replace("\n", " ")]
+    reasons = {
+        "decontaminate: tutorial",
+        "duplicate",
+        "near-duplicate",
+        "mine.py: refused",
+        "repetition: max_top_2_gram",
+    }
+    assert {row["reason"] for row in read_jsonl("rejects.jsonl")} == reasons
+
+
+def test_the_page_on_curation_gives_each_threshold_its_default():
+    rows = re.split(r"\n\| `(gopher|repetition|c4|fineweb)` ", (runs.ROOT / "docs/curation.md").read_text())[1:]
+    for name, text in zip(rows[::2], rows[1::2], strict=True):
+        given = {key: float(value) for key, value in re.findall(r"`(\w+)` ([\d.]*\d)", text)}
+        defaults = vars(FILTERS[name]())
+        assert given.items() <= defaults.items()
+        assert all(key in given or re.search("stop_words|[6-9]_grams", key) for key in defaults)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
