@@ -18,6 +18,7 @@ MOVED = {
     "data_tools.holdout": "data_tools.filters.holdout",
     "data_tools.inputs.fields:Reading": "data_tools.inputs.fields:RowToRecord",
     "data_tools.inputs.fields:plain": "data_tools.inputs.values:normalized",
+    "data_tools.inputs.plain_text:text_records": "data_tools.retired",
     "data_tools.inspection": "data_tools.output.inspection",
     "data_tools.journal": "data_tools.output.journal",
     "data_tools.labelled_rows": "data_tools.output.labelled_rows",

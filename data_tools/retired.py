@@ -23,6 +23,9 @@ from data_tools.filters.measures import Measured
 from data_tools.filters.selection import Selection
 from data_tools.filters.survey import Survey, Surveyor
 from data_tools.inputs.corpus import Corpus
+from data_tools.inputs.options import ReadOptions
+from data_tools.inputs.plain_text import text_records_with_lines
+from data_tools.inputs.source import Source
 from data_tools.output.journal import Journal, Tally
 from data_tools.output.labelled_rows import pack_labelled
 from data_tools.output.packing import PackedShard, pack
@@ -93,6 +96,10 @@ def executor(workers: int, scheduler: str | None) -> Iterator[EncodeAll]:
                 yield from pool.map(Encoder.encode, batches)
 
         yield encode_all
+
+
+def text_records(source: Source, options: ReadOptions) -> Iterator[Any]:
+    return (record for _, record in text_records_with_lines(source, options))
 
 
 class FixedRows:

@@ -9,6 +9,7 @@ from data_tools.common.errors import InputError
 from data_tools.common.options import DEFAULT_VAL_FRACTION, ConvertOptions
 from data_tools.filters import minhash
 from data_tools.filters.curation import Curation
+from data_tools.filters.quality import FILTERS
 from data_tools.filters.specs import parse_filter
 from data_tools.filters.survey import Survey
 from data_tools.inputs.corpus import Corpus
@@ -31,7 +32,8 @@ def curation_of(options: ConvertOptions, scratch: Path) -> Curation:
     filters = tuple(parse_filter(str(spec)) for spec in options.filter or ())
     for name, count in Counter(each.name for each in filters).items():
         if count > 1:
-            raise InputError(f"--filter {name} is given twice. Give it once, with commas between its thresholds.")
+            fix = "Give it once, with commas between its thresholds" if name in FILTERS else "Rename one of the files"
+            raise InputError(f"--filter {name} is given twice. {fix}.")
     version = minhash.VERSION if options.near_dedup else None
     return Curation(
         filters, load_benchmarks(options.decontaminate, scratch) if options.decontaminate else None, version

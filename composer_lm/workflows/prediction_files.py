@@ -24,7 +24,7 @@ class InputRow(NamedTuple):
 
 
 def input_rows(corpus: Corpus) -> Iterator[InputRow]:
-    for source in chain.from_iterable(map(corpus.files, corpus.sources["train"])):
+    for source in corpus.all_files():
         if source.format in ROW_FORMATS:
             yield from _table_rows(replace(source, loads_all_columns=True), corpus)
         else:

@@ -26,7 +26,7 @@ class PromptRow(NamedTuple):
 
 def prompt_rows(corpus: Corpus, chat: bool) -> Iterator[PromptRow]:
     """Plain text has one prompt a line. With `chat`, a prompt that is text is a user's turn."""
-    for source in (file for sources in corpus.sources.values() for each in sources for file in corpus.files(each)):
+    for source in corpus.all_files():
         rows: Iterator[Any]
         if source.format not in ("text", *ROW_FORMATS):
             held = "token ids" if source.format == "tokens" else "web pages"

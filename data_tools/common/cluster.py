@@ -1,8 +1,10 @@
 """Runs the tasks of a conversion on a Dask cluster, which repeats those of a worker that it loses."""
 
 import logging
+import math
 import pickle
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 CONNECT_SECONDS = 10
+_ENDING_SECONDS = 10  # that an error waits for the tasks under way
 
 
 @contextmanager
@@ -72,6 +75,13 @@ class Cluster(Workers):
     def hold(self, task: Callable[..., Any], *arguments: Any) -> Any:
         return self._client.submit(task, *arguments, pure=False)
 
+    def cancel(self, futures: list[Any], seconds: float) -> None:
+        """Dask cannot stop a task that has begun, and one should not write to the work folder once that is removed."""
+        keys, deadline = {future.key for future in futures}, time.monotonic() + seconds
+        self._client.cancel(futures)
+        while time.monotonic() < deadline and True in self._client.run(_is_running, keys, on_error="ignore").values():
+            time.sleep(0.1)
+
     @contextmanager
     def pool(self, shared: Any, tasks: int) -> Iterator[Pool]:
         theirs = self.hold(pickle.loads, pickle.dumps(shared))  # unlike scattered data, it outlives a worker
@@ -93,9 +103,8 @@ class _ClusterPool(Pool):
         return self._then(task, *arguments)
 
     def abandon(self, futures: list[Any], may_wait: bool) -> None:
-        """Dask cannot stop a task that has begun, and one must not write to the work folder once that is removed."""
-        for answer in futures:
-            answer.future.exception() if may_wait else answer.future.cancel()
+        if futures:
+            self._cluster.cancel([answer.future for answer in futures], math.inf if may_wait else _ENDING_SECONDS)
 
 
 class _Answer:
@@ -132,6 +141,10 @@ def _with_log(task: Callable[..., T], *arguments: Any) -> tuple[T, list[tuple[in
         return task(*arguments), handler.lines
     finally:
         logger.removeHandler(handler)
+
+
+def _is_running(keys: set[Any], dask_worker: Any) -> bool:
+    return any(task.key in keys for task in dask_worker.state.executing)
 
 
 def _first_unseen(files: Sequence[Store], sizes: list[int]) -> str | None:

@@ -5,6 +5,8 @@ import pickle
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
 from typing import Any
 
 import xxhash
@@ -15,6 +17,7 @@ from data_tools.common.storage import Store
 
 WORK_FOLDER = ".composer-lm-work"
 _VERSION = 1  # of the files here. It is in their names, so those of another version are never read
+_LIBRARY_TYPES = (Counter, str, Decimal, date, datetime, time, timedelta, timezone)
 _COMPRESSION: dict[int, int] = {
     zstd.CompressionParameter.compression_level: -4,
     zstd.CompressionParameter.checksum_flag: 1,
@@ -47,7 +50,7 @@ class Work:
 
 
 def _is_plain_data(kind: Any) -> bool:
-    if kind in (Counter, str):
+    if kind in _LIBRARY_TYPES:
         return True
     is_ours = isinstance(kind, type) and kind.__module__.startswith("data_tools.")
     return is_ours and (is_dataclass(kind) or issubclass(kind, tuple))
@@ -55,7 +58,9 @@ def _is_plain_data(kind: Any) -> bool:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Anything else, such as a date in a chat from a Parquet file, is saved as text."""
+        """A chat from a Parquet file may hold dates and numbers. Anything else is saved as text."""
+        if isinstance(value, datetime) and value.tzinfo and type(value.tzinfo) is not timezone:
+            return value.replace(tzinfo=timezone(value.utcoffset() or timedelta())).__reduce__()
         return NotImplemented if isinstance(value, type) or _is_plain_data(type(value)) else (str, (str(value),))
 
 
@@ -63,7 +68,7 @@ class _Unpickler(pickle.Unpickler):
     """Builds only data, so that whoever can write to the store cannot run code here."""
 
     def find_class(self, module: str, name: str) -> Any:
-        is_known = module.startswith("data_tools.") or module in ("builtins", "collections")
+        is_known = module.startswith("data_tools.") or module in (kind.__module__ for kind in _LIBRARY_TYPES)
         if is_known and "." not in name and _is_plain_data(kind := super().find_class(module, name)):
             return kind
         raise pickle.UnpicklingError(f"{module}.{name} is not data")

@@ -18,8 +18,8 @@ def exact_copies(digests: np.ndarray) -> np.ndarray:
     return are_copies
 
 
-def near_copies(bands_of_chunks: Iterable[np.ndarray]) -> np.ndarray:
-    """Whether each document is linked to an earlier one by shared bands, directly or through other documents.
+def near_copies(bands_of_chunks: Iterable[np.ndarray], through_later: bool = True) -> np.ndarray:
+    """Whether each document shares a band with an earlier one, or is linked to one `through_later` documents.
 
     Each array has a row for each band. The bands wait on disk, so that only one at a time is in memory.
     """
@@ -32,13 +32,17 @@ def near_copies(bands_of_chunks: Iterable[np.ndarray]) -> np.ndarray:
         firsts = np.arange(count)  # of each document's group
         for file in files:
             file.seek(0)
-            firsts = _joined(firsts, *_links(np.frombuffer(file.read(), np.uint64)))
+            earlier, later = _links(np.frombuffer(file.read(), np.uint64))
+            if through_later:
+                firsts = _joined(firsts, earlier, later)
+            else:
+                firsts[later] = earlier
     return firsts != np.arange(count)
 
 
 def _links(band: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of documents that, as chains, join all those with the same value."""
-    order = np.argsort(band)
+    order = np.argsort(band, kind="stable")
     same = np.flatnonzero(np.diff(band[order]) == 0)
     return order[same], order[same + 1]
 

@@ -99,7 +99,9 @@ class _Decider:
                 np.frombuffer(data, np.uint64).reshape(BANDS, -1)
                 for data in self._load(self._held_out + chunks, "bands")
             )
-            copies[NEAR_DUPLICATE] = near_copies(bands)[sum(chunk.documents for chunk in self._held_out) :]
+            # How far a budget has had the input read must decide nothing.
+            found = near_copies(bands, through_later=not self._selection.has_budget)
+            copies[NEAR_DUPLICATE] = found[sum(chunk.documents for chunk in self._held_out) :]
         if self._selection.dedup:
             copies[DUPLICATE] = exact_copies(self._column(chunks, "digest"))
         screened = documents = size = 0

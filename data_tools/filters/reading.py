@@ -28,7 +28,7 @@ class CorpusReader:
         self._held_out_parts = [part for part in parts if part.split != "train"]
         self._training: list[Report] = []
         self._held_out: list[Report] = []
-        self._kept, self._is_exhausted = Amount(), False
+        self._kept, self.is_exhausted = Amount(), False
         self._spans: dict[str, tuple[str, int]] = {}  # by chunk: its file, and the lines of that before its part
 
     @property
@@ -43,13 +43,13 @@ class CorpusReader:
         """Read the training input until screening has kept what is `wanted`, and the other inputs whole."""
         if not self._held_out:
             self._held_out, _ = self._screen(self._held_out_parts, _EVERYTHING)
-        if not (self._is_exhausted or self._kept.reaches(wanted)):
+        if not (self.is_exhausted or self._kept.reaches(wanted)):
             self._training, self._kept = self._screen(self._training_parts, wanted)
-            self._is_exhausted = not self._kept.reaches(wanted) or bool(self._training[-1].error)
+            self.is_exhausted = not self._kept.reaches(wanted) or bool(self._training[-1].error)
 
     def read_more(self) -> bool:
         """Say whether there may have been more."""
-        had_more = not self._is_exhausted
+        had_more = not self.is_exhausted
         self.read(Amount(bytes=self._kept.bytes * _GROWTH + 1))
         return had_more
 

@@ -1,44 +1,59 @@
 """Writes --rejects: each document that was read and left out, with the reason and its place."""
 
+import io
 import os
 import re
+from itertools import chain
 from pathlib import Path
 
 import orjson
 
 from data_tools.common.errors import InputError
-from data_tools.common.storage import Store
+from data_tools.common.options import ConvertOptions
+from data_tools.common.storage import Store, is_url
 from data_tools.common.work import Work
 from data_tools.common.workers import Workers
 from data_tools.filters.chunks import BAD, SELECT, KeptChunk
 from data_tools.filters.curation import Reason, text_of
 from data_tools.filters.decisions import DUPLICATE, NEAR_DUPLICATE
 from data_tools.filters.survey import Survey
+from data_tools.inputs import hub
 from data_tools.inputs.formats import format_by_name
 from data_tools.inputs.source import COMPRESSED_SUFFIX
 
-_BEGINNING = b'{"reason":'
+_BEGINNING = re.compile(rb'\Z|\{"reason":".*?","file":".*?","line":\d+,"(sheet|text)":')
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows these raw, but many readers end a line at them
 
 
-def check_rejects_file(file: Store) -> None:
+def check_rejects_file(options: ConvertOptions) -> None:
     """It replaces only an earlier file of rejects."""
+    file, out = _resolved(str(options.rejects)), Store(str(options.out))
+    name = f"--rejects {options.rejects}"
     if format_by_name(file.url) not in (None, "json", "jsonl") or COMPRESSED_SUFFIX.search(file.url):
-        raise InputError(f"--rejects {file} would hold JSON lines. End its name in .jsonl.")
-    if not file.is_remote and file.path.is_dir():
-        raise InputError(f"--rejects {file} is a folder. Give a file's name, such as rejects.jsonl.")
+        raise InputError(f"{name} would hold JSON lines. End its name in .jsonl.")
+    is_special = not file.is_remote and file.path.exists() and not file.path.is_file()
+    if is_special or file.place == out.place or (file.is_in(out) and not file.url.endswith(".jsonl")):
+        raise InputError(f"{name} is a folder, a pipe or a part of --out. Give a file's name, such as rejects.jsonl.")
+    inputs = chain(options.inputs, options.val or (), options.test or (), options.decontaminate or ())
+    if file.place in (Store(str(each)).place for each in inputs if not str(each).startswith(hub.SCHEME)):
+        raise InputError(f"{name} is an input too. Give another name.")
     if file.version():
-        with file.open() as earlier:
-            if earlier.read(len(_BEGINNING)) not in (b"", _BEGINNING):
-                raise InputError(f"--rejects {file} is there already, and holds something else. Give another name.")
-    Store("".join(file.url.rpartition("/")[:2]) or ".").check_writable()
+        with io.BufferedReader(file.open()) as earlier:
+            if not _BEGINNING.match(earlier.read(2**14)):
+                raise InputError(f"{name} is there already, and holds something else. Give another name.")
+    Store(file.url.rpartition("/")[0] or "/").check_writable()
 
 
-def write_rejects(file: Store, survey: Survey, workers: Workers, scratch: Path) -> None:
+def _resolved(name: str) -> Store:
+    """A link's target is written, and the link stays."""
+    return Store(name if is_url(name) else Store(name).place)
+
+
+def write_rejects(name: str, survey: Survey, workers: Workers, scratch: Path) -> None:
     chunks = [(each, survey.lines_before.get(each.name, 0)) for each in survey.chunks if each.documents < each.rows]
     with workers.pool(survey.work, len(chunks)) as pool, (scratch / "rejects").open("wb") as whole:
         whole.writelines(pool.map(_rejects_in, chunks))
-    file.patient().upload(scratch / "rejects")
+    _resolved(name).patient().upload(scratch / "rejects")
 
 
 def _rejects_in(work: Work, placed: tuple[KeptChunk, int]) -> bytes:

@@ -94,7 +94,8 @@ class Screener:
                 return reports
         saved, use = len(reports), FieldUse()
         corpus = replace(self.corpus, reading=replace(self.corpus.reading, use=use), choices=Choices())
-        with tempfile.TemporaryDirectory(prefix="composer-lm-") as scratch:
+        within = part.sources[0].scratch  # the coordinator's, which outlasts a worker that is ended
+        with tempfile.TemporaryDirectory(prefix="composer-lm-", dir=within if within.is_dir() else None) as scratch:
             sources = tuple(replace(each, scratch=Path(scratch), span=deepcopy(each.span)) for each in part.sources)
             part = replace(part, sources=sources)
             for number, group in enumerate(read_groups(corpus, part, on_read)):

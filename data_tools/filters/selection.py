@@ -15,6 +15,11 @@ class Selection:
     min_length: int = 0
     max_documents: int | None = None
     max_size: int | None = None  # in the units of `Measured.size`
+    has_token_budget: bool = False  # which becomes a `max_size` only once the text is read
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.max_documents or self.max_size or self.has_token_budget)
 
     def reason_to_drop(self, document: Measured) -> str | None:
         """As far as the document alone decides that."""

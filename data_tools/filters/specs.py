@@ -3,7 +3,7 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -68,13 +68,15 @@ class _UserFilter:
     """It holds the file's content, so that a worker needs no copy, and a changed file has its decisions made anew."""
 
     path: str = field(repr=False)
+    folder: str = field(repr=False)
     source: bytes
     function: str
 
     @classmethod
     def read(cls, path: str, function: str) -> "_UserFilter":
         try:
-            own = cls(path, Path(path).expanduser().read_bytes(), function)
+            file = Path(path).expanduser()
+            own = cls(path, str(file.absolute().parent), file.read_bytes(), function)
         except OSError as error:
             raise InputError(f"Cannot read the filter {path}: {error.strerror}. Check its path.") from None
         _function_of(own)
@@ -84,11 +86,11 @@ class _UserFilter:
         function = _function_of(self)
         try:
             answer = function(text)
-            is_kept = bool(answer)
-        except Exception as error:
+            is_kept = bool(answer.encode() if isinstance(answer, str) else answer)
+        except (Exception, SystemExit) as error:
             raise self.failure(error) from None
-        if isinstance(answer, tuple):  # such as (False, "why"), which is true
-            raise FilterFailed(f"{self.path} has returned a tuple. Return True, False or a new text.")
+        if isinstance(answer, tuple | bytes | Awaitable | Iterator):  # such as (False, "why"), which is true
+            raise FilterFailed(f"{self.path} has returned a {type(answer).__name__}. Return True, False or a new text.")
         if not is_kept:
             raise Dropped("refused")
         return answer if isinstance(answer, str) else text
@@ -103,9 +105,11 @@ class _UserFilter:
 def _function_of(own: _UserFilter) -> Callable[[str], Any]:
     module = ModuleType(f"filter_{key_of(own.source)}")
     module.__file__, sys.modules[module.__name__] = own.path, module
+    if own.folder not in sys.path:  # for the modules beside it
+        sys.path.append(own.folder)
     try:
         exec(compile(own.source, own.path, "exec"), vars(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise own.failure(error) from None
     if not callable(function := getattr(module, own.function, None)):
         names = [name for name, value in vars(module).items() if inspect.isfunction(value)]

@@ -103,14 +103,16 @@ class Surveyor:
         )
         self._reader = CorpusReader(corpus, screener, self.workers)
 
-    def samples(self, size: int) -> Iterator[Kept]:
-        """The start of the corpus with at least `size` bytes of training text, and then ever more, up to all of it."""
+    def samples(self, size: int) -> Iterator[tuple[Kept, bool]]:
+        """Ever more of the corpus, from at least `size` bytes of training text, and whether each is all there is."""
         self._reader.read(Amount(self.selection.max_documents or 0, bytes=size))
         while True:
             decision = self._decide(self.selection)
-            yield Kept(self._work, decision.chunks, decision.holdout)
-            if decision.budget_reached or not self._reader.read_more():
+            is_all = decision.budget_reached or self._reader.is_exhausted
+            yield Kept(self._work, decision.chunks, decision.holdout), is_all
+            if is_all:
                 return
+            self._reader.read_more()
 
     def decide(self, max_size: int | None = None) -> Decision:
         """Read as much as the budgets take."""

@@ -47,6 +47,8 @@ def files_in(source: Source, chooser: Chooser, depth: int = 0) -> Iterator[Sourc
 def _zip_members(source: Source) -> Iterator[_Member]:
     """By name, as in a folder."""
     with source.open_seekable() as file, _checked(source, zipfile.ZipFile, file) as archive:
+        for member in archive.infolist():
+            member.filename = member.filename.replace("\\", "/")  # as some Windows programs write it
         if _OFFICE_FILES.intersection(archive.namelist()):
             raise InputError(
                 f"{source.name} is an office document or an e-book. Save it as text, or, if it is a spreadsheet, "

@@ -1,5 +1,6 @@
 """Which files of a folder or an archive are read: by their suffixes, --include and --exclude."""
 
+import re
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import PurePosixPath
@@ -59,9 +60,10 @@ class Chooser:
     def format_within(self, path: str, folder: str = "", archive: str = "") -> str | None:
         """The format of the file at this path within a folder or an archive. None if it is not to be read."""
         format, given = self.format_of(path), self.options.format
-        # A pattern that has chosen an archive says nothing about the files in it.
-        includes = [pattern for pattern in patterns_in(self.options.include) if not _matches(archive, pattern)]
-        is_hidden = any(part.startswith(".") for part in PurePosixPath(path).parts)
+        includes = patterns_in(self.options.include)
+        # A pattern such as *.zip has chosen the archive, and says nothing about the files in it.
+        includes = [each for each in includes if not (format_by_name(each) in ARCHIVES and _matches(archive, each))]
+        is_hidden = any(part.startswith((".", "~$")) and part != ".." for part in PurePosixPath(path).parts)
         if is_hidden or self.excludes(path, folder or archive) or (self.as_first_release and format in _LATER_FORMATS):
             return None
         if not includes:
@@ -88,7 +90,7 @@ def patterns_in(given: Any) -> list[str]:
 
 
 def _matches(path: str, pattern: str, ending: str = "") -> bool:
-    return _matcher(pattern, ending).match(path.lstrip("/"))
+    return _matcher(pattern, ending).match(re.sub(r"^(\.{0,2}/)+", "", path))
 
 
 @cache

@@ -17,7 +17,8 @@ _BATCH = 256  # rows, each of which may be a book
 def parquet_rows(source: Source, options: ReadOptions) -> Iterator[Row]:
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {source.name}")
     with source.open_seekable() as stored, _checked(source):
-        file = parquet.ParquetFile(stored, buffer_size=BLOCK, pre_buffer=False)
+        # Small reads would go back and forth between columns, which in an archive means decompressing again.
+        file = parquet.ParquetFile(stored, buffer_size=0 if source.opener else BLOCK, pre_buffer=False)
         names = file.schema_arrow.names
         batches = file.iter_batches(_BATCH, columns=loaded_columns(names, source, options), use_threads=False)
         for number, row in enumerate(table_rows(_values(batches), names, source), start=1):

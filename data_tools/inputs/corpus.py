@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 
 from data_tools.common.errors import InputError
@@ -15,7 +16,7 @@ from data_tools.inputs.columnar import arrow_rows, parquet_rows
 from data_tools.inputs.delimited import delimited_rows
 from data_tools.inputs.fields import RowReading, placed_records
 from data_tools.inputs.finding import Finder
-from data_tools.inputs.formats import ARCHIVES
+from data_tools.inputs.formats import ARCHIVES, DESCRIPTIONS, recognise
 from data_tools.inputs.hub import dataset_rows
 from data_tools.inputs.json_rows import json_rows
 from data_tools.inputs.mds import mds_rows
@@ -30,6 +31,7 @@ from data_tools.inputs.web_pages import crawled_pages, html_page
 log = logging.getLogger(__name__)
 
 LISTED_BAD_RECORDS = 1000
+_TEXT_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "html")
 _ROW_READERS = {
     "json": json_rows,
     "jsonl": json_rows,
@@ -85,7 +87,8 @@ class Corpus:
             if options.include and not finder.saw_folder:
                 raise InputError("--include chooses among the files of a folder, and no input is one. Leave it out.")
         if len(formats) > 1:
-            log.info(f"Files to read: {', '.join(f'{count:,} {format}' for format, count in formats.most_common())}")
+            counts = ", ".join(f"{count:,} {format}" for format, count in formats.most_common())
+            log.info(f"Files to read: {counts}{'. --format text would keep the markup of HTML' * ('html' in formats)}")
 
         held_out = {source.identity: source for split in sources if split != "train" for source in sources[split]}
         if held_out:
@@ -110,9 +113,14 @@ class Corpus:
     def describe(self, split: str) -> str:
         return _some([source.name for source in self.sources.get(split, [])])
 
-    def files(self, source: Source) -> Iterator[Source]:
-        """The source itself, or the files in it if it is an archive."""
-        return files_in(source, Chooser(self.options, self.choices))
+    def all_files(self) -> Iterator[Source]:
+        """Every file, also those in archives. At the end it warns, once, of what else the archives hold."""
+        skipped, chooser = self.choices.skipped, Chooser(self.options, Choices())
+        for source in chain.from_iterable(self.sources.values()):
+            yield from files_in(source, chooser)
+        if not skipped:
+            self.choices.add(chooser.choices)
+            _report_skipped("Files skipped in archives", self.choices.skipped_names, self.choices.skipped)
 
     def documents(self, on_read: Callable[[int], object] | None = None) -> Iterator[Document]:
         """Read every document, empty ones too. `on_read` is called with counts of bytes that add up to `size`."""
@@ -131,7 +139,8 @@ class Corpus:
     def entries(self, split: str, source: Source, on_read: Callable[[int], object] | None = None) -> Iterator[Entry]:
         meter = _Meter(source.stored_bytes, on_read)
         is_extra = bool(self.extra) and source.identity in self.extra
-        for file in self.files(replace(source, on_read=meter.advance) if on_read else source):
+        metered = replace(source, on_read=meter.advance) if on_read else source
+        for file in files_in(metered, Chooser(self.options, self.choices)):
             for place, record in self.records(file, is_extra):
                 if is_extra and split == "train" and isinstance(record, Labelled):
                     record = replace(record, is_extra=True)
@@ -143,6 +152,9 @@ class Corpus:
         options = self.options
         if file.format not in _ROW_READERS and options.label_field:
             options.check_they_apply([file.format])
+        if file.format in _TEXT_FORMATS and not (options.format or file.span) and (found := recognise(file.head())):
+            cause = f"it is {DESCRIPTIONS.get(found, found)}, in spite of its name"
+            return iter([("line 1", BadRecord("line 1", cause, "Correct its suffix, save it as text"))])
         if file.format == "text":
             return ((f"line {line}", record) for line, record in text_records_with_lines(file, options))
         if file.format == "html":
@@ -152,8 +164,12 @@ class Corpus:
         if file.format == "tokens":
             return iter([("byte 1", token_file(file, options))])
         rows = read_rows(file, options)
-        earlier = read_rows(replace(file, span=None), options) if file.span and file.span.start else ()
-        return placed_records(map(self._renamed, rows) if is_extra else rows, file.name, options, self.reading, earlier)
+        rows = map(self._renamed, rows) if is_extra else rows
+        if file.format == "spreadsheet":  # each sheet has its own columns
+            sheets = groupby(rows, lambda row: row[0].rpartition(" ")[0])
+            return chain.from_iterable(placed_records(sheet, file.name, options, self.reading) for _, sheet in sheets)
+        whole = read_rows(replace(file, span=None), options) if file.span else ()
+        return placed_records(rows, file.name, options, self.reading, whole)
 
     def report_choices(self, is_complete: bool = True) -> None:
         """Say what reading has left out. Once it `is_complete`, refuse a flag that has applied to nothing."""
@@ -161,8 +177,12 @@ class Corpus:
         _report_skipped("Files skipped in archives", choices.skipped_names, choices.skipped)
         if choices.other_responses:
             log.info(f"Crawled responses left out, as they failed or are no HTML or text: {choices.other_responses:,}")
-        if is_complete and choices.formats:
+        try:
             self.options.check_they_apply(choices.formats)
+        except InputError as error:
+            if is_complete:
+                raise
+            log.warning(f"As far as the budget goes, {error}")
         for pattern in patterns_in(self.options.exclude) if is_complete else ():
             if pattern not in choices.used_patterns:
                 log.warning(f"--exclude '{pattern}' matches no file.")

@@ -35,9 +35,8 @@ class TextFile:
         """A BOM overrides `encoding`, so that one flag serves a folder of old and new files."""
         head = source.head()
         encoding = bom_encoding(head) or encoding
-        if not encoding and head.count(0) > max(1, len(head) // 10):  # NUL is valid UTF-8, so decoding would pass
-            cause = "it is full of NUL bytes, so it is binary, or UTF-16 without a BOM"
-            raise NotText(source, BadRecord("line 1", cause, "Leave it out, or pass --encoding utf-16-le"))
+        if not encoding and (bad := full_of_nuls(head, "line 1")):
+            raise NotText(source, bad)
         encoding = encoding or "utf-8-sig"
         return cls(source, encoding, head.decode(encoding, errors="replace"))
 
@@ -75,6 +74,14 @@ class TextFile:
             except UnicodeDecodeError as found:
                 line += found.object[: found.start].decode(self.encoding, errors="replace").count("\n")
         return BadRecord(f"line {line}", undecodable_cause(error), NAME_THE_ENCODING)
+
+
+def full_of_nuls(head: bytes, place: str) -> BadRecord | None:
+    """NUL is valid UTF-8, so decoding would pass."""
+    if head.count(0) <= max(1, len(head) // 10):
+        return None
+    cause = "it is full of NUL bytes, so it is binary, or UTF-16 without a BOM"
+    return BadRecord(place, cause, "Leave it out, or pass --encoding utf-16-le")
 
 
 def undecodable_cause(error: UnicodeError) -> str:

@@ -43,8 +43,8 @@ def delimited_rows(source: Source, options: ReadOptions) -> Iterator[Row | BadRe
                 cause = f"it has {len(cells)} cells, and the table has {len(header.names)} columns"
                 fix = f"Quote the cells that hold {header.delimiter!r}, name another --delimiter or --quote-char"
                 yield BadRecord(place, cause, fix)
-            elif options.no_header and len(cells) < len(header.names):
-                cause = f"it has only {len(cells)} of the {len(header.names)} columns, as a title would"
+            elif options.no_header and not source.loads_all_columns and len(cells) < len(header.names):
+                cause = f"it has only {len(cells)} of the {len(header.names)} columns"
                 yield BadRecord(place, cause, "Remove it, name another --delimiter")
             else:
                 yield place, dict(zip(header.names, cells, strict=False))
@@ -63,15 +63,22 @@ def _find_header(file: TextFile, options: ReadOptions) -> Header:
         delimiters = unescape(options.delimiter)
     elif declared:
         delimiters = declared[1]
+    elif file.source.format == "tsv":
+        delimiters = "\t" if options.no_header else "\t,;|"
     else:
-        delimiters = "\t,;|" if file.source.format == "tsv" else ",;\t|"
+        delimiters = ",;\t|"
     rows = [row for delimiter in delimiters for row in _first_rows(head, delimiter, options)]
-    header = choose_header(rows, file.source.name, file.source, options)
-    return header._replace(line=1) if declared and not header.line else header
+    header = choose_header([row for row in rows if row.line > bool(declared)], file.source.name, file.source, options)
+    return header._replace(line=max(header.line, bool(declared)))
 
 
-def _first_rows(head: str, delimiter: str, options: ReadOptions) -> Iterator[Header]:
-    reader = _reader(io.StringIO(head, newline="\n"), delimiter, options)
+def _first_rows(head: str, delimiter: str, options: ReadOptions, skips_spaces: bool = False) -> list[Header]:
+    rows, reader = [], _reader(io.StringIO(head, newline="\n"), delimiter, options, skipinitialspace=skips_spaces)
     with suppress(csv.Error):
         for cells in islice(filter(any, reader), HEADER_WITHIN):
-            yield Header(reader.line_num, delimiter, cells)
+            is_spaced = len(cells) > 1 and all(cell == f" {cell.strip()}" for cell in cells[1:])
+            rows.append(Header(reader.line_num, delimiter, cells, is_spaced or skips_spaces))
+    # Only without those spaces do the quotation marks after them count.
+    if options.no_header and not skips_spaces and 2 * sum(row.is_spaced for row in rows) > len(rows):
+        return _first_rows(head, delimiter, options, skips_spaces=True)
+    return [row._replace(is_spaced=skips_spaces) for row in rows] if options.no_header else rows

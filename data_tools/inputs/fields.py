@@ -51,10 +51,11 @@ def placed_records(
     name: str,
     options: ReadOptions,
     reading: RowReading,
-    earlier: Iterable[Row | BadRecord] = (),
+    whole_file: Iterable[Row | BadRecord] = (),
 ) -> Iterator[tuple[str, Record | BadRecord]]:
-    """Each row's place and record. The file's first usable row, which may be an `earlier` one, decides the columns."""
-    choices = (_choose_columns(row[1], options, reading, name) for row in earlier if not isinstance(row, BadRecord))
+    """Each row's place and record. The file's first usable row, which need not be among them, decides the columns."""
+    usable = (row for row in whole_file if not isinstance(row, BadRecord))
+    choices = (_choose_columns(values, options, reading, f"{name}, {place}") for place, values in usable)
     read = next(filter(None, choices), None)
     unmatched = None
     for row in rows:

@@ -141,7 +141,8 @@ class Finder:
     def _identified(self, source: Source, by_name: str | None) -> Source:
         """The source with its format. --format says what the files are, and in an archive those are its members."""
         format = by_name or format_by_content(source.head())
-        format = format if format in ARCHIVES else self.options.format or format
+        is_archive = format in ARCHIVES and (by_name or self.options.format != "spreadsheet")  # which is a zip too
+        format = format if is_archive else self.options.format or format
         if format == UNREADABLE:
             kind = unread_kind(source.name) or recognise(source.head()) or "XML"
             raise InputError(

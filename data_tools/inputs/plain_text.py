@@ -10,8 +10,7 @@ from pathlib import Path
 from data_tools.common.records import LongText
 from data_tools.common.storage import replacing
 from data_tools.inputs.decoding import NotText, TextFile
-from data_tools.inputs.formats import DESCRIPTIONS, recognise
-from data_tools.inputs.options import FORMATS, ReadOptions, unescape
+from data_tools.inputs.options import ReadOptions, unescape
 from data_tools.inputs.rows import BadRecord
 from data_tools.inputs.source import BLOCK, Source
 
@@ -20,16 +19,8 @@ _BOUNDARIES = {"lines": r"\n", "blank-lines": r"\n(?:(?:[ \t]*\n)+|[ \t]*\Z)"}
 _LOOKAHEAD = 4096  # a boundary this near the end of a block may continue in the next
 
 
-def text_records(source: Source, options: ReadOptions) -> Iterator[str | LongText | BadRecord]:
-    return (record for _, record in text_records_with_lines(source, options))
-
-
 def text_records_with_lines(source: Source, options: ReadOptions) -> Iterator[tuple[int, str | LongText | BadRecord]]:
     """Each record, after the number of the line on which it begins."""
-    if not options.format and (found := recognise(source.head())):
-        fix = f"Pass --format {found}" if found in FORMATS else "Convert it to text"
-        yield 1, BadRecord("line 1", f"it is {DESCRIPTIONS.get(found, found)}, and not text", f"{fix}, or leave it out")
-        return
     if options.separator:
         # The line breaks around a separator that has a line to itself belong to neither document.
         boundary = rf"\n?{re.escape(unescape(options.separator))}\n?|\n\Z"

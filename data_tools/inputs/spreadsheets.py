@@ -31,13 +31,16 @@ def spreadsheet_rows(source: Source, options: ReadOptions) -> Iterator[Row | Bad
                         refusals[sheet.name] = refusal
     except calamine.CalamineError as error:
         raise InputError(
-            f"{source.name} cannot be read as a spreadsheet: {error}. Save it again, without a password."
+            f"{source.name} cannot be read as a spreadsheet: {error}. If it is of another format, say so with "
+            "--format. Otherwise save it again, without a password or cells far outside its table."
         ) from None
     for name, reason in refusals.items():
         if reason and all(refusals.values()):
             raise reason
         if reason:
             log.warning(f"{source.name}: the sheet '{name}' is left out, as it has no column to read.")
+    if len(read := [f"'{name}'" for name, reason in refusals.items() if not reason]) > 1:
+        log.warning(f"{source.name}: the sheets {', '.join(read)} are all read. Hide any that holds no documents.")
 
 
 def _sheet_rows(sheet: Any, source: Source, options: ReadOptions) -> Iterator[Row]:
@@ -46,7 +49,7 @@ def _sheet_rows(sheet: Any, source: Source, options: ReadOptions) -> Iterator[Ro
     rows = (Header(number, "", cells) for number, cells in numbered if any(map(str.strip, cells)))
     first = list(islice(rows, HEADER_WITHIN))
     header = choose_header(first, f"{source.name}, sheet '{sheet.name}'", source, options)
-    for number, _, cells in chain(first, rows):
+    for number, _, cells, *_ in chain(first, rows):
         if number > header.line and not header.is_filler(cells):
             yield f"sheet '{sheet.name}', row {number}", dict(zip(header.names, cells, strict=True))
 

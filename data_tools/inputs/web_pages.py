@@ -1,5 +1,6 @@
 """Reads HTML files, and the pages of a crawl in WARC or WET files. A page becomes its main text."""
 
+import codecs
 import io
 import re
 from collections.abc import Iterator
@@ -10,13 +11,20 @@ from typing import Any
 from data_tools.common.errors import InputError, import_extra
 from data_tools.common.text import bom_encoding
 from data_tools.inputs.choosing import Choices
-from data_tools.inputs.decoding import NAME_THE_ENCODING, undecodable_cause
+from data_tools.inputs.decoding import NAME_THE_ENCODING, full_of_nuls, undecodable_cause
+from data_tools.inputs.formats import recognise
 from data_tools.inputs.options import ReadOptions
 from data_tools.inputs.rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord
 from data_tools.inputs.source import Source
 
 _DEEPEST = 2000  # `div` elements within each other. The time to find the main text grows with the square of that
-_META_CHARSET = re.compile(rb"""<(?:meta[^>]*?charset|\?xml[^>]*?encoding)\s*=\s*["']?\s*([\w-]+)""", re.IGNORECASE)
+_HEAD_BYTES = 2**16
+_COMMENT = re.compile(r"<!--.*?(-->|\Z)", re.DOTALL)
+_AS_BROWSERS_DO = {"shift_jis": "cp932", "euc_kr": "cp949", "gbk": "gb18030", "big5": "big5hkscs"}  # each a superset
+_CLOSED_AS_XML = re.compile(r"<(title|script|style)\b[^<>]*/>", re.IGNORECASE)  # in HTML it would hold all the rest
+# Sphinx and others make a section's id from its heading, and one such as "related-work" would be taken for a menu.
+_SECTION_ID = re.compile(r'(<section|<div class="section") id="[^"<>]*"')
+_META_CHARSET = re.compile(r"""<(?:meta[^<>]*?charset|\?xml[^<>]*?encoding)\s*=\s*["']?\s*([\w-]+)""", re.IGNORECASE)
 _HEADER_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
 _PAGE_TYPES = ("text/html", "application/xhtml+xml", "text/plain")
 
@@ -51,8 +59,12 @@ def crawled_pages(source: Source, options: ReadOptions, choices: Choices) -> Ite
                     f"{source.name}, {place}: its length is not the one in its header. The file is cut short, or an "
                     "editor has changed its line ends or its encoding. Download it again."
                 )
-            if content_type:
-                yield place, _text_of(content, content_type, place, source, options)
+            packing = record.http_headers.get_header("Content-Encoding", "").lower() if record.http_headers else ""
+            if content_type and packing == "zstd":
+                yield place, BadRecord(place, "it was sent compressed with zstd", "Crawl it again without that")
+            elif content_type and ("html" not in content_type or not recognise(content[:_HEAD_BYTES])):
+                is_cut = bool(record.rec_headers.get_header("WARC-Truncated"))
+                yield place, _text_of(content, content_type, place, source, options, is_cut)
             else:
                 choices.other_responses += holds_content
 
@@ -68,27 +80,35 @@ def _page_type(record: Any) -> str | None:
     return content_type if content_type.strip().startswith(_PAGE_TYPES) and not is_about_the_crawl else None
 
 
-def _text_of(content: bytes, content_type: str, place: str, source: Source, options: ReadOptions) -> str | BadRecord:
+def _text_of(
+    content: bytes, content_type: str, place: str, source: Source, options: ReadOptions, is_cut: bool = False
+) -> str | BadRecord:
     if len(content) >= MAX_RECORD_BYTES:
         return BadRecord(place, TOO_LARGE)
-    is_html = "html" in content_type
-    declared = _HEADER_CHARSET.search(content_type) or (is_html and _META_CHARSET.search(content, 0, 4096))
-    try:
-        text = content.decode(bom_encoding(content) or options.encoding or _as_browsers_do(declared, source))
-    except UnicodeError as error:
-        return BadRecord(place, undecodable_cause(error), NAME_THE_ENCODING)
-    if "\0" in text[:1000] and text.count("\0") > len(text) // 10:
-        return BadRecord(place, "it is full of NUL bytes, so it is binary, or UTF-16 without a BOM", NAME_THE_ENCODING)
-    return _main_text(text, place, source) if is_html else text.replace("\r\n", "\n")
+    if not (bom_encoding(content) or options.encoding) and (bad := full_of_nuls(content[:_HEAD_BYTES], place)):
+        return bad
+    for encoding in _encodings(content, content_type, source, options):
+        try:
+            text = codecs.getincrementaldecoder(encoding)().decode(content, final=not is_cut)
+        except UnicodeError as error:
+            cause = undecodable_cause(error)
+        else:
+            return _main_text(text, place, source) if "html" in content_type else text.replace("\r\n", "\n")
+    return BadRecord(place, cause, NAME_THE_ENCODING)
 
 
-def _as_browsers_do(declared: Any, source: Source) -> str:
-    """The encoding that a page means. One that says Latin-1, for example, means cp1252."""
-    label = declared[1] if declared else "utf-8"
-    label = (label.decode() if isinstance(label, bytes) else label).lower()
-    if label.startswith("utf"):  # a page in UTF-16 has a BOM
-        return "utf-8"
-    return import_extra("resiliparse.parse.encoding", "web", f"Reading {source.name}").map_encoding_to_html5(label)
+def _encodings(content: bytes, content_type: str, source: Source, options: ReadOptions) -> list[str]:
+    """Those to try. UTF-8 comes first: a page that is saved again keeps its label, and little else passes for it."""
+    if by_bom := bom_encoding(content):
+        return [by_bom]
+    head = _COMMENT.sub("", content[:_HEAD_BYTES].decode("latin-1")) if "html" in content_type else ""
+    label = _HEADER_CHARSET.search(content_type) or _META_CHARSET.search(head)
+    declared = None
+    if label and not label[1].lower().startswith("utf"):  # a page in UTF-16 has a BOM
+        names = import_extra("resiliparse.parse.encoding", "web", f"Reading {source.name}")
+        declared = codecs.lookup(names.map_encoding_to_html5(label[1].lower())).name
+    others = list(filter(None, [_AS_BROWSERS_DO.get(declared or "", declared), options.encoding]))
+    return others if others and content.isascii() else ["utf-8", *others]
 
 
 def _main_text(html: str, place: str, source: Source) -> str | BadRecord:
@@ -96,4 +116,5 @@ def _main_text(html: str, place: str, source: Source) -> str | BadRecord:
     steps = (-1 if closes else 1 for closes in re.findall(r"<(/?)div\b", html, re.IGNORECASE))
     if max(accumulate(steps), default=0) > _DEEPEST:
         return BadRecord(place, f"its elements nest over {_DEEPEST:,} deep")
+    html = _SECTION_ID.sub(r"\1", _CLOSED_AS_XML.sub("", html))
     return html2text.extract_plain_text(html, main_content=True, alt_texts=False).strip()

@@ -68,9 +68,10 @@ def resumable(destination: Destination, settings: dict[str, Any], info: Tokenize
     return None
 
 
-def has_first_formats(earlier: Manifest | Journal | None) -> bool:
-    """Whether it was begun when HTML was read as text, and archives and spreadsheets in folders were passed over."""
-    return earlier is not None and earlier.settings.get("first_formats", "filter" not in earlier.settings)
+def kept_settings(earlier: Manifest | Journal | None) -> dict[str, bool]:
+    """One that was begun when HTML was read as text, and folders' archives and spreadsheets not at all, goes on so."""
+    is_old = earlier is not None and ("first_formats" in earlier.settings or "filter" not in earlier.settings)
+    return {"first_formats": True} if is_old else {}
 
 
 def warn_if_outdated(destination: Destination, manifest: Manifest, tokenizer: FastTokenizer, bos: str) -> None:
@@ -88,7 +89,8 @@ def warn_if_outdated(destination: Destination, manifest: Manifest, tokenizer: Fa
 
 
 def _completed(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    return {name: now[name] if now[name] in values else values[-1] for name, values in _ADDED.items()} | earlier
+    added = {name: values for name, values in _ADDED.items() if name in now}
+    return {name: now[name] if now[name] in values else values[-1] for name, values in added.items()} | earlier
 
 
 def _traits(tokenizer: FastTokenizer) -> dict[str, Any]:

@@ -24,6 +24,8 @@ def work_folder(out: Store) -> Iterator[Work]:
     is_resumed = bool((out / WORK_FOLDER).files())
     absent = [] if out.is_remote else list(takewhile(_is_absent, [out.path.absolute(), *out.path.absolute().parents]))
     out.check_writable()
+    if is_resumed:
+        log.info(f"Continuing from what an earlier run has read and decided. To decide anew, remove {folder}.")
     try:
         yield Work(folder)
     except InputError:

@@ -6,18 +6,24 @@ from dataclasses import replace
 
 from data_tools.common.errors import InputError
 from data_tools.common.records import Answered, Document
+from data_tools.tokenizing import batches
 from data_tools.tokenizing.batches import Piece
 from data_tools.tokenizing.encoding import Encoder
 
 
-def size_within(max_tokens: int, documents: Iterable[Document], encoder: Encoder) -> int | None:
-    """How much of the documents, in the units of `Measured.size`, fits in the budget. None if they all do."""
+def size_within(max_tokens: int, documents: Iterable[Document], encoder: Encoder, is_all: bool = True) -> int | None:
+    """How much of the documents, in the units of `Measured.size`, fits in the budget. None if they all do.
+
+    Unless they are all there is, a last batch that is not full does not count: where it ends would move the result.
+    """
 
     def tokens(pieces: list[Piece]) -> int:
         return len(encoder.encode(replace(batch, pieces=pieces)).ids) if pieces else 0
 
     size, left = 0, max_tokens
     for batch in encoder.batches(documents):
+        if not is_all and sum(piece.length for piece in batch.pieces) < batches.PIECE_CHARACTERS:
+            break
         if (needed := tokens(_closed(batch.pieces))) <= left:
             left -= needed if batch.pieces[-1].ends_document else tokens(batch.pieces)
             size += _size(batch.pieces)

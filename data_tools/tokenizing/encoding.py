@@ -150,7 +150,7 @@ class Encoder:
         engine = self._fast_engine(self._description_with_specials, sum(piece.length for piece in batch.pieces))
         whole = [self._dialogues.encode_all(record, engine) for record in records]
         for fast, expected in zip(whole[-1], self._dialogues.encode_all(records[-1]), strict=True):
-            if not all(map(np.array_equal, fast, expected)):
+            if not (np.array_equal(fast.ids, expected.ids) and np.array_equal(fast.flags, expected.flags)):
                 raise engines.Disagreement("its ids or targets differ from Hugging Face's for a dialogue")
         return whole
 

@@ -1,7 +1,7 @@
 """A worker's second task: it tokenizes one chunk, or one window of a long document."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,10 @@ class Job:
     def bytes(self) -> int:
         """About how much text it has."""
         return self.chunk.bytes // _windows(self.chunk)
+
+    def without(self, done: dict[str, int]) -> "Job":
+        """What is left of it, where each split has so many jobs `done`."""
+        return replace(self, splits=tuple(split for split in self.splits if self.number >= done.get(split, 0)))
 
 
 def jobs_of(kept: Iterable[KeptChunk], holdout: Holdout) -> list[Job]:

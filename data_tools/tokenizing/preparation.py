@@ -64,9 +64,8 @@ class Preparer:
         if self._tokenizer is None:
             self.make_tokenizer(self._survey(_CHARACTERS_PER_TOKEN * self.max_tokens))
         samples = self.surveyor.samples(_LIKELY_BYTES_PER_TOKEN * self.max_tokens)
-        sizes = (
-            self.workers.call(_size_within, self.max_tokens, kept, self._tokenizer, self.rules) for kept in samples
-        )
+        budget = self.max_tokens, self._tokenizer, self.rules
+        sizes = (self.workers.call(_size_within, *sample, *budget) for sample in samples)
         return self._survey(next(filter(None, sizes), None))
 
     def make_tokenizer(self, survey: Survey) -> FastTokenizer:
@@ -92,11 +91,13 @@ def _train(maker: TokenizerMaker, kept: Kept, size: int, alphabet: set[str], thr
     return maker.train(training, size, alphabet, threads or usable_cores())
 
 
-def _size_within(max_tokens: int, kept: Kept, tokenizer: FastTokenizer, rules: EncodingRules) -> int | None:
+def _size_within(
+    kept: Kept, is_all: bool, max_tokens: int, tokenizer: FastTokenizer, rules: EncodingRules
+) -> int | None:
     def size_with(engine: str) -> int | None:
         documents = (Document(split, record) for split, record, *_ in kept.measured() if split == "train")
         with tokenizer_threads(1):
-            return size_within(max_tokens, documents, Encoder(tokenizer, engine, rules))
+            return size_within(max_tokens, documents, Encoder(tokenizer, engine, rules), is_all)
 
     try:
         return size_with(choose_engine(tokenizer, max_tokens, keeps_special=rules.keeps_special))

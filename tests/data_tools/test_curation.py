@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import psutil
 import pytest
@@ -104,11 +106,15 @@ def test_a_reject_from_a_text_file_has_the_line_on_which_it_begins(out, flags, l
 def test_rejects_never_replace_another_file_and_are_never_read_as_input(out):
     Path("in").mkdir()
     write_jsonl(Path("in/a.jsonl"), [*GOOD, "x"])
-    for name, message in {"in/a.jsonl": "something else", "r.csv": ".jsonl", "in": "folder"}.items():
+    Path("mine.jsonl").write_text('{"reason":"refund","text":"a"}')
+    refused = {"mine.jsonl": "something else", "r.csv": ".jsonl", "in": "folder", "out/manifest.json": "part of --out"}
+    for name, message in refused.items():
         with pytest.raises(InputError, match=message):
             run("in", out, rejects=name)
     first = run("in", out, min_length=2, rejects="in/rejects.jsonl")
     assert run("in", out, min_length=2, rejects="in/rejects.jsonl") == first
+    with pytest.raises(InputError, match="an input too"):
+        run("in/rejects.jsonl", "other", rejects="./in/rejects.jsonl")
     assert len(read_jsonl("in/rejects.jsonl")) == 1
 
 
@@ -137,6 +143,7 @@ def test_a_users_filter_may_change_a_text_but_not_a_dialogue(out):
             r"a.jsonl, line 21: The filter own.py, line 2, .*ZeroDiv",
         ),
         ("def keep(text):\n    return False, 'why'", "returned a tuple"),
+        ("import sys\ndef keep(text):\n    sys.exit(0)", "SystemExit"),
         ("def is_good(text): pass", "own.py:is_good"),
         ("def keep(", "SyntaxError"),
     ],
@@ -157,7 +164,9 @@ def test_a_corpus_that_is_one_long_document_is_refused(out, monkeypatch):
 def test_other_curation_is_another_conversion(out):
     source = write_jsonl(Path("a.jsonl"), GOOD)
     manifest = run(source, out, filter=["gopher"])
+    (Store(str(out)) / WORK_FOLDER / "of-a-killed-run").write(b"")
     assert run(source, out, filter=["gopher:min_words=50"]) == manifest
+    assert not (out / WORK_FOLDER).exists()
     with pytest.raises(InputError, match=r"min_words=20.*--overwrite"):
         run(source, out, filter=["gopher:min_words=20"])
 
@@ -235,8 +244,8 @@ def test_the_work_folder_builds_data_and_runs_no_code(tmp_path):
             return os.mkdir, ("planted",)
 
     work = Work(Store(str(tmp_path)))
-    work.save("mine", {"a": Counter("aab"), "when": Path("x")})
+    work.save("mine", {"a": Counter("aab"), "when": (when := datetime.now(ZoneInfo("UTC"))), "where": Path("x")})
     Path("theirs").write_bytes(zstd.compress(pickle.dumps(Planted())))
     Path("cut").write_bytes(Path("mine").read_bytes()[:-3])
-    assert work.load("mine") == {"a": {"a": 2, "b": 1}, "when": "x"}
+    assert work.load("mine") == {"a": {"a": 2, "b": 1}, "when": when, "where": "x"}
     assert (work.find("theirs"), work.find("cut"), Path("planted").exists()) == (None, None, False)

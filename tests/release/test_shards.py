@@ -76,7 +76,7 @@ def test_a_released_conversion_still_passes_over_the_formats_that_it_did_not_rea
     Path("in/a.txt").write_text("Some text")
     command(line := "convert in --out shards --tokenizer bytes --seq-len 8")
     manifest = json.loads(Path("shards/manifest.json").read_text())
-    del manifest["settings"]["filter"], manifest["settings"]["first_formats"]
+    del manifest["settings"]["filter"]
     Path("shards/manifest.json").write_text(json.dumps(manifest))
     Path("in/b.html").write_text("<p>A page</p>")
     assert command(line) != command(f"{line} --overwrite")

@@ -71,6 +71,7 @@ def test_a_workers_notes_and_errors_reach_the_user(cluster, tmp_path, out, notes
     source.write_text(source.read_text() + "{broken\n")
     with pytest.raises(InputError, match=r"a.jsonl, line 401: it is not valid JSON"):
         run(source, tmp_path / "other", scheduler=cluster[0])
+    assert not (tmp_path / "other").exists()
 
 
 def test_workers_without_access_only_tokenize(cluster, tmp_path, out, monkeypatch, notes):

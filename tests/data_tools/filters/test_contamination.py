@@ -56,7 +56,15 @@ def save(tmp_path, form):
         ),
         "b.csv": f'Aufgabe;Antwort\r\n"{LONG}";18\r\n{SHORT};Lima\r\n',
         "headerless.tsv": f"{SHORT}\tLima\n{LONG}\t18\n",
-        "lines.txt": f"{LONG}\n{SHORT}\n",
+        "mmlu.csv": f'{SHORT},Lima,Quito\n"{LONG}",context,response\n',
+        "nested.json": json.dumps(
+            {
+                "examples": [
+                    {"question": {"stem": row["question"], "choices": [{"text": "Lima is a city"}]}} for row in rows
+                ]
+            }
+        ),
+        "lines.txt": f"Test set\n\n{LONG}\n{SHORT}\n",
         "wrapped.txt": f"{LONG}\nLima is a\ncity.\n\n{SHORT}\n".replace("and ", "and\n"),
     }
     if form in files:
@@ -82,6 +90,8 @@ def save(tmp_path, form):
         "foundry.json",
         "b.csv",
         "headerless.tsv",
+        "mmlu.csv",
+        "nested.json",
         "lines.txt",
         "wrapped.txt",
         "b.zip",

@@ -50,6 +50,12 @@ def test_the_first_of_each_connected_group_stays(seed):
     assert np.flatnonzero(~near_copies([bands[:, :70], bands[:, 70:]])).tolist() == sorted(firsts)
 
 
+def test_under_a_budget_no_later_document_changes_a_decision():
+    bands = np.random.default_rng(0).integers(1500, size=(BANDS, 200)).astype(np.uint64)
+    shares_a_band = np.tril((bands[:, :, None] == bands[:, None, :]).any(axis=0), -1).any(axis=1)
+    assert near_copies([bands], through_later=False).tolist() == shares_a_band.tolist() != near_copies([bands]).tolist()
+
+
 def test_exact_copies_agree_in_both_halves():
     digests = [bytes([a] * 8 + [b] * 8) for a, b in [(1, 2), (1, 3), (2, 2), (1, 2), (1, 3), (1, 2)]]
     assert exact_copies(np.array(digests, "V16")).tolist() == [False] * 3 + [True] * 3

@@ -14,7 +14,7 @@ from data_tools.filters import chunks
 from data_tools.inputs import parts, plain_text
 from data_tools.tokenizing import batches
 from data_tools.train_tokenizer import train_tokenizer
-from tests.data_tools.converting import contents, documents_in, prose, read_jsonl, run
+from tests.data_tools.converting import contents, documents_in, prose, read_jsonl, run, write_jsonl
 
 GPT2 = "openai-community/gpt2"
 
@@ -50,6 +50,24 @@ def test_each_part_of_an_object_is_fetched_once_and_nothing_is_downloaded_whole(
     assert documents_in(out, "train") == texts
     asked = [[int(end) for end in each[6:].split("-")] for each in ranges if each]
     assert max(last - first for first, last in asked) <= 2**20 < len(data) / 2
+
+
+def test_the_end_of_a_token_budget_does_not_depend_on_the_parts(tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "a.jsonl", map(prose, range(60)))
+    train_tokenizer([str(source)], name := str(tmp_path / "bpe"), tokenizer="bpe:600")
+    for budget in range(500, 508):
+        digests = set()
+        for size in (1000, 10**6):
+            monkeypatch.setattr(parts, "PART_BYTES", (size, size))
+            manifest = run(source, tmp_path / "out", tokenizer=name, max_tokens=budget, workers=1, overwrite=True)
+            digests.add(manifest.settings["input_digest"])
+        assert len(digests) == 1
+
+
+def test_a_first_span_without_a_usable_row_can_be_skipped(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(parts, "PART_BYTES", (20, 20))
+    (source := tmp_path / "a.jsonl").write_text('{"meta": 1}\n' * 4 + '{"text": "a"}\n')
+    assert run(source, out, skip_bad=True, val_fraction=0, workers=1).bad_records == 4
 
 
 def test_a_budget_leaves_later_parts_unread(tmp_path, out, monkeypatch):

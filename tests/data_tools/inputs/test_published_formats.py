@@ -86,6 +86,8 @@ def crawl(responses, is_gzipped=False):
         ("SMS", 'ham\tCafé, au lait; it\'s "hot"\nspam\tSecond text', {"format": "tsv", "no_quotes": True}),
         ("ag.csv", '"3","Café, au lait; it\'s ""hot""","More"\n,,\n"4","Second text","A, b"\n', {}),
         ("gnad.csv", "Web;'Café, au lait; it''s \"hot\"'\nSport;Second text\n", {"quote_char": "'"}),
+        ("title.csv", 'My data,\n\na,"Café, au lait; it\'s ""hot"""\nb,Second text\n', {}),
+        ("spaced.csv", 'Title\na, "Café, au lait; it\'s ""hot"""\nb, Second text\n', {}),
         ("excel.csv", 'sep=|\na|"Café, au lait; it\'s ""hot"""\nb|Second text\n', {}),
     ],
     ids=lambda value: ascii(value)[:10],
@@ -100,6 +102,9 @@ def test_a_single_column_needs_no_number_and_a_header_taken_for_data_is_reported
     assert read("a.csv", '"a, b"\nc\n', no_header=True) == ["a, b", "c"]
     read("a.csv", "label,text\n1,a\n", no_header=True, text_field="2")
     assert "looks like a header" in notes.text
+    assert read("a.tsv", "a, b\nc, d\n", no_header=True, text_field="1") == ["a, b", "c, d"]
+    read("news.csv", "3,Title,Text\n2,More,Words\n", text_field="3")
+    assert "If it is data, add --no-header" in notes.text
 
 
 @pytest.mark.parametrize(
@@ -108,7 +113,10 @@ def test_a_single_column_needs_no_number_and_a_header_taken_for_data_is_reported
         ("a.tsv", "good\tA warm, kind film\nbad\tLong\n", {}, "'good', 'A warm, kind film'.*--no-header"),
         ("a.tsv", "good\tA warm film\n", {"no_header": True}, "--text-field 2"),
         ("a.tsv", "good\tA warm film\n", {"no_header": True, "text_field": "0"}, "numbered from 1"),
-        ("a.csv", "My table\na,1\nb,2\n", {"no_header": True, "text_field": "1"}, "line 1.*title"),
+        ("a.csv", "a,1\nb,2\nc\n", {"no_header": True, "text_field": "1"}, "line 3.*only 1"),
+        ("a.csv", "a;b, c\nd;e, f\n", {"no_header": True, "text_field": "2"}, "--delimiter"),
+        ("a.html", "%PDF-1.7\nabc", {}, "a PDF file"),
+        ("a.csv", workbook(one=[["text"], ["a"]]), {}, "a zip archive"),
         ("a.csv", "a;'b; c'\nd;e\nf;g\n", {"no_header": True, "text_field": "2"}, "--quote-char"),
         ("a.csv", "text\na", {"quote_char": "''"}, "cannot quote"),
         ("a.jsonl", '{"text": "a"}', {"no_header": True}, "--no-header is for CSV"),
@@ -126,7 +134,7 @@ def test_a_single_column_needs_no_number_and_a_header_taken_for_data_is_reported
         ("a.wet", crawl([(None, {}, b"One page")])[:-8], {}, "record 2.*cut short"),
         ("a.wet", crawl([(None, {}, b"One\nmore\nwhole\npage")]).replace(b"e\n", b"e\r\n"), {}, "record 2.*line ends"),
         ("a.wet", "Some text", {}, "does not begin as a WARC record"),
-        ("a.txt", crawl([(None, {}, b"One page")]), {}, "a WARC file.*--format warc"),
+        ("a.txt", crawl([(None, {}, b"One page")]), {}, "a WARC file.*suffix"),
         ("a.txt", "%PDF-1.7\nabc", {}, "a PDF file"),
         ("paper", "%PDF-1.7\nabc", {}, "a PDF file"),
         ("letter", zipped({"[Content_Types].xml": "", "a.txt": "a"}), {}, "office document"),
@@ -155,7 +163,7 @@ def test_spreadsheets_give_the_documents_of_their_csv(read, notes):
         "notes": [["Made by", "me"]],
         "a": untidy,
         "hidden": untidy,
-        "b": [["text", "label"], [datetime.date(2020, 1, 2), True]],
+        "b": [["content", "label"], [datetime.date(2020, 1, 2), True]],
     }
     assert read("a.XLSX", workbook(**sheets), label_field="label") == [TEXTS[0], "12", "2020-01-02"]
     assert read.manifest.labels == ["0", "1", "TRUE"]
@@ -206,6 +214,9 @@ def test_include_and_exclude_choose_in_folders_globs_and_archives(read, notes):
     assert read("in/**/*.txt", exclude=["drafts", "in"]) == ["a.txt", "c.old.txt"]
     assert "--exclude 'in' matches no file" in notes.text
     assert read("in", include="*.zip,*.py,*.xml") == ["x.xml", "f"]
+    assert read(
+        "train.zip", zipped({"a\\train.txt": "a", "test.txt": "b", "a\\.git\\train.txt": "c"}), include="train*"
+    ) == ["a"]
     with pytest.raises(InputError, match="nothing to convert"):
         read("in/a.txt", exclude=["*.txt"])
 
@@ -216,11 +227,18 @@ def test_include_and_exclude_choose_in_folders_globs_and_archives(read, notes):
         ("a.html", "", "utf-8", "\n"),
         ("a.HTM", '<META http-equiv="Content-Type" content="text/html; CHARSET=ISO-8859-1">', "cp1252", "\r\n"),
         ("a.xhtml", '<meta charset="utf-8">', "utf-16", "\r"),
+        ("saved-again.html", "<meta charset=iso-8859-1>", "utf-8", "\n"),
+        ("a.html", '<!-- <meta charset="koi8-r"> --><script src="a.js"/><meta charset="cp1252">', "cp1252", "\n"),
         ("index", "<meta charset=utf-8>", "utf-8-sig", "\n"),
     ],
 )
 def test_a_page_becomes_its_main_text(read, name, meta, encoding, newline):
     assert read(name, PAGE.format(meta=meta).replace("\n", newline).encode(encoding)) == [MAIN_TEXT]
+
+
+def test_a_section_is_not_dropped_for_its_heading_and_the_flag_yields_to_a_pages_encoding(read):
+    page = '<meta charset="shift_jis"><div role="main"><section id="related-work"><p>①番</p></section></div>'
+    assert read("a.html", page.encode("cp932"), encoding="cp1252") == ["①番"]
 
 
 def test_markup_is_kept_on_request(read):
