@@ -5,13 +5,15 @@
 Ours runs before and after Foundry's, and the slower of the two counts. Neither compresses. It then checks that both
 wrote the same ids, that Foundry's loader reads our shards, and that we train on Foundry's.
 
-With `--peer tokenizers`, the peer is Hugging Face's tokenizer on one core, which only reads and tokenizes.
+The other peers only read and tokenize, with Hugging Face's tokenizer on one core: by its usual call (`transformers`),
+or by its fastest (`tokenizers`).
 """
 
 import argparse
 import itertools
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import ROOT, Measured, foundry_environment, hardware, measure
@@ -30,13 +32,13 @@ def batches(local, split):
 same = [torch.equal(*pair) for pair in itertools.islice(zip(batches("ours", "train"), batches("foundry", None)), 50)]
 assert same and all(same)
 """
-ONLY_TOKENIZES = f"""
-import itertools, json, sys, tokenizers
+ONLY_TOKENIZES = """
+import itertools, json, sys, transformers
 
-tokenizer = tokenizers.Tokenizer.from_pretrained("{TOKENIZER}")
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[2])
 texts = (json.loads(line)["text"] for line in open(sys.argv[1], "rb"))
 while batch := list(itertools.islice(texts, 256)):
-    tokenizer.encode_batch_fast(batch)
+    {call}(batch)
 """
 
 
@@ -51,8 +53,16 @@ def foundry(corpus: Path, out: Path) -> Measured:
     return measure([*command, "--out-root", out, *flags], HF_DATASETS_CACHE=f"{out}-cache")
 
 
-def tokenizers(corpus: Path, out: Path) -> Measured:
-    return measure([sys.executable, "-c", ONLY_TOKENIZES, corpus], TOKENIZERS_PARALLELISM="false")
+def only_tokenizing(call: str, corpus: Path, out: Path) -> Measured:
+    command = [sys.executable, "-c", ONLY_TOKENIZES.format(call=call), corpus, TOKENIZER]
+    return measure(command, TOKENIZERS_PARALLELISM="false", USE_TORCH="0")
+
+
+PEERS = {
+    "foundry": foundry,
+    "transformers": partial(only_tokenizing, "tokenizer"),
+    "tokenizers": partial(only_tokenizing, "tokenizer.backend_tokenizer.encode_batch_fast"),
+}
 
 
 def rows_that_differ(folder: Path) -> tuple[int, int]:
@@ -65,9 +75,9 @@ def rows_that_differ(folder: Path) -> tuple[int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=lambda name: Path(name).resolve())
-    parser.add_argument("--peer", choices=["foundry", "tokenizers"], default="foundry")
+    parser.add_argument("--peer", choices=PEERS, default="foundry")
     args = parser.parse_args()
-    corpus, run_peer = args.corpus, {"foundry": foundry, "tokenizers": tokenizers}[args.peer]
+    corpus, run_peer = args.corpus, PEERS[args.peer]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         with corpus.open("rb") as whole, (folder / "tenth.jsonl").open("wb") as tenth:

@@ -18,10 +18,7 @@ from data_tools.common.storage import Store
 WORK_FOLDER = ".composer-lm-work"
 _VERSION = 1  # of the files here. It is in their names, so those of another version are never read
 _LIBRARY_TYPES = (Counter, str, Decimal, date, datetime, time, timedelta, timezone)
-_COMPRESSION: dict[int, int] = {
-    zstd.CompressionParameter.compression_level: -4,
-    zstd.CompressionParameter.checksum_flag: 1,
-}
+_HASH_BYTES = 8
 
 
 def key_of(*content: object) -> str:
@@ -35,7 +32,9 @@ class Work:
 
     def save(self, name: str, value: object) -> None:
         _Pickler(file := io.BytesIO(), protocol=5).dump(value)
-        (self.store / name).write(zstd.compress(file.getbuffer(), options=_COMPRESSION))
+        file.write(xxhash.xxh3_64_digest(file.getvalue()))
+        # On a disk, compressing takes longer than the writing that it saves.
+        (self.store / name).write(zstd.compress(file.getvalue(), 1) if self.store.is_remote else file.getvalue())
 
     def load(self, name: str) -> Any:
         if (value := self.find(name)) is None:
@@ -45,7 +44,10 @@ class Work:
     def find(self, name: str) -> Any:
         """What was saved under this name, or None."""
         with suppress(FileNotFoundError, zstd.ZstdError, pickle.UnpicklingError):
-            return _Unpickler(io.BytesIO(zstd.decompress((self.store / name).read()))).load()
+            data = (self.store / name).read()
+            data = zstd.decompress(data) if self.store.is_remote else data
+            if xxhash.xxh3_64_digest(memoryview(data)[:-_HASH_BYTES]) == data[-_HASH_BYTES:]:
+                return _Unpickler(io.BytesIO(data)).load()
         return None
 
 

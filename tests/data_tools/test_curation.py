@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 
 import psutil
 import pytest
-from backports import zstd
+import xxhash
 
 from data_tools.common.errors import Failure, InputError
 from data_tools.common.storage import Store
@@ -245,7 +245,7 @@ def test_the_work_folder_builds_data_and_runs_no_code(tmp_path):
 
     work = Work(Store(str(tmp_path)))
     work.save("mine", {"a": Counter("aab"), "when": (when := datetime.now(ZoneInfo("UTC"))), "where": Path("x")})
-    Path("theirs").write_bytes(zstd.compress(pickle.dumps(Planted())))
+    Path("theirs").write_bytes((planted := pickle.dumps(Planted())) + xxhash.xxh3_64_digest(planted))
     Path("cut").write_bytes(Path("mine").read_bytes()[:-3])
     assert work.load("mine") == {"a": {"a": 2, "b": 1}, "when": when, "where": "x"}
     assert (work.find("theirs"), work.find("cut"), Path("planted").exists()) == (None, None, False)
