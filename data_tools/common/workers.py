@@ -115,7 +115,7 @@ def _processes(shared: Any, count: int) -> Iterator[Executor]:
         ) from None
     finally:
         # A task may take hours, and nothing is left to wait for. Before Python 3.14 there is no public way to end one.
-        for process in processes._processes.values():
+        for process in list(processes._processes.values()):
             process.kill()
         results._writer.close()  # or half a result is waited for
         processes.shutdown(cancel_futures=True)

@@ -20,7 +20,14 @@ from data_tools.inputs.source import Source
 _DEEPEST = 2000  # `div` elements within each other. The time to find the main text grows with the square of that
 _HEAD_BYTES = 2**16
 _COMMENT = re.compile(r"<!--.*?(-->|\Z)", re.DOTALL)
-_AS_BROWSERS_DO = {"shift_jis": "cp932", "euc_kr": "cp949", "gbk": "gb18030", "big5": "big5hkscs"}  # each a superset
+# They read each of these encodings as its superset.
+_AS_BROWSERS_DO = {
+    "shift_jis": "cp932",
+    "euc_kr": "cp949",
+    "gbk": "gb18030",
+    "big5": "big5hkscs",
+    "iso8859-11": "cp874",
+}
 _CLOSED_AS_XML = re.compile(r"<(title|script|style)\b[^<>]*/>", re.IGNORECASE)  # in HTML it would hold all the rest
 # Sphinx and others make a section's id from its heading, and one such as "related-work" would be taken for a menu.
 _SECTION_ID = re.compile(r'(<section|<div class="section") id="[^"<>]*"')
@@ -104,7 +111,7 @@ def _encodings(content: bytes, content_type: str, source: Source, options: ReadO
     head = _COMMENT.sub("", content[:_HEAD_BYTES].decode("latin-1")) if "html" in content_type else ""
     label = _HEADER_CHARSET.search(content_type) or _META_CHARSET.search(head)
     declared = None
-    if label and not label[1].lower().startswith("utf"):  # a page in UTF-16 has a BOM
+    if label and not label[1].lower().startswith(("utf", "ucs", "unicode")):  # a page in UTF-16 has a BOM
         names = import_extra("resiliparse.parse.encoding", "web", f"Reading {source.name}")
         declared = codecs.lookup(names.map_encoding_to_html5(label[1].lower())).name
     others = list(filter(None, [_AS_BROWSERS_DO.get(declared or "", declared), options.encoding]))

@@ -241,6 +241,10 @@ def test_a_section_is_not_dropped_for_its_heading_and_the_flag_yields_to_a_pages
     assert read("a.html", page.encode("cp932"), encoding="cp1252") == ["①番"]
 
 
+def test_a_page_that_only_claims_to_be_in_utf_16_is_read(read):
+    assert read("a.html", "<meta charset=unicode><p>Saved by Word") == ["Saved by Word"]
+
+
 def test_markup_is_kept_on_request(read):
     assert read("a.html", PAGE, format="text") == [PAGE]
 
