@@ -37,7 +37,7 @@ def load_benchmarks(names: Sequence[str], scratch: Path) -> Benchmarks:
     try:
         return Benchmarks(found)
     except NotText as error:
-        raise InputError(f"--decontaminate: {str(error).removesuffix(f'{error.bad.mend}.')}{_SAVE_ANEW}") from None
+        raise InputError(f"--decontaminate: {error.bad.summary(error.file)}. {_SAVE_ANEW}") from None
     except InputError as error:
         raise InputError(f"--decontaminate: {error}") from None
 
@@ -103,7 +103,6 @@ def _of_text(corpus: Corpus, file: Source) -> Iterator[TestText]:
             yield TestText(text, False)
             for paragraph in (paragraphs := re.split(r"\n\s*\n", text.strip())):
                 lines = paragraph.splitlines()
-                is_list = len(paragraphs) == 1 or 2 * sum(
-                    line.rstrip().endswith(SENTENCE_ENDS) for line in lines
-                ) > len(lines)
+                sentences = sum(line.rstrip().endswith(SENTENCE_ENDS) for line in lines)
+                is_list = len(paragraphs) == 1 or 2 * sentences > len(lines)
                 yield from (TestText(item, True) for item in (lines if is_list else [paragraph]))

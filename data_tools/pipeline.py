@@ -13,7 +13,6 @@ import tempfile
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ from data_tools.filters.selection import Selection
 from data_tools.filters.survey import Surveyor
 from data_tools.inputs.corpus import Corpus
 from data_tools.inputs.fields import RowReading
-from data_tools.inputs.options import ReadOptions
+from data_tools.inputs.options import ReadOptions, pop_read_flags
 from data_tools.output import reuse
 from data_tools.output.destination import Destination
 from data_tools.output.manifest import Manifest
@@ -46,7 +45,7 @@ log = logging.getLogger(__name__)
 
 def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
     """Convert a corpus to shards at `out`, a folder or a URL. The keywords are the converter's flags."""
-    read_flags = {field.name: flags.pop(field.name) for field in fields(ReadOptions) if field.name in flags}
+    read_flags = pop_read_flags(flags)
     options, read_options = ConvertOptions(inputs, out, **flags), ReadOptions(**read_flags)
     check_combination(options, read_options)
     customization, destination = Customization.of(options), Destination(str(out))

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ from data_tools.common.records import TokenFile, texts
 from data_tools.common.storage import Store
 from data_tools.inputs.corpus import Corpus
 from data_tools.inputs.fields import RowReading
-from data_tools.inputs.options import ReadOptions
+from data_tools.inputs.options import ReadOptions, pop_read_flags
+from data_tools.output.destination import output_folder
 from data_tools.output.inventory import is_tokenizer_file
 from data_tools.output.notes import report_reading
 from data_tools.tokenizing.customizing import Customization
@@ -25,10 +25,10 @@ from data_tools.tokenizing.vocabularies import TokenizerChoice
 
 def train_tokenizer(inputs: Sequence[str], out: str, **flags: Any) -> FastTokenizer:
     """Train it on an even sample of all the inputs, which may mix text and chats, and save it at `out`."""
-    read_flags = {field.name: flags.pop(field.name) for field in fields(ReadOptions) if field.name in flags}
+    read_flags = pop_read_flags(flags)
     if unknown := flags.keys() - TOKENIZER_FLAGS:
         raise TypeError(f"train_tokenizer() got an unexpected keyword argument '{unknown.pop()}'")
-    options, folder = ConvertOptions(inputs, out, seq_len=2, **flags), Store(str(out))
+    options, folder = ConvertOptions(inputs, out, seq_len=2, **flags), output_folder(str(out))
     name = options.tokenizer or options.tokenizer_like or ""
     if options.tokenizer and TokenizerChoice.parse(name).kind in ("bytes", "pretrained"):
         raise InputError(f"--tokenizer {name} is not trained on text. Give bpe:N or chars, or use --tokenizer-like.")
@@ -59,8 +59,6 @@ def _texts(corpus: Corpus, on_read: Callable[[int], object] | None = None) -> It
 
 
 def _check_folder(folder: Store, overwrite: bool) -> None:
-    if not folder.url or (not folder.is_remote and folder.path.is_file()):
-        raise InputError(f"--out '{folder}' is not a folder. Give a folder or a URL.")
     files = folder.files()
     if others := [name for name in files if not is_tokenizer_file(name) and not name.startswith(".")]:
         raise InputError(f"{folder} holds other files, such as {others[0]}. Give the tokenizer a folder of its own.")

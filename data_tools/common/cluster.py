@@ -67,7 +67,7 @@ class Cluster(Workers):
                 return
 
     def call(self, task: Callable[..., T], *arguments: Any) -> T:
-        return self.submit(task, *arguments).result() if self.share_files else task(*arguments)
+        return self.submit(task, *arguments).result()
 
     def submit(self, task: Callable[..., Any], *arguments: Any) -> Any:
         return _Answer(self.hold(_with_log, task, *arguments), self._logged)
@@ -84,7 +84,8 @@ class Cluster(Workers):
 
     @contextmanager
     def pool(self, shared: Any, tasks: int) -> Iterator[Pool]:
-        theirs = self.hold(pickle.loads, pickle.dumps(shared))  # unlike scattered data, it outlives a worker
+        # Unlike scattered data, a task's result outlives a worker.
+        theirs = self.hold(pickle.loads, pickle.dumps(shared)) if tasks else None
         with Workers(1).pool(None, 1) as here:
             yield _ClusterPool(self, theirs, self.hold if self.share_files else here.then)
 

@@ -11,6 +11,7 @@ import orjson
 from data_tools.common.errors import InputError
 from data_tools.common.options import ConvertOptions
 from data_tools.common.storage import Store, is_url
+from data_tools.common.text import escape_line_breaks
 from data_tools.common.work import Work
 from data_tools.common.workers import Workers
 from data_tools.filters.chunks import BAD, SELECT, KeptChunk
@@ -22,7 +23,6 @@ from data_tools.inputs.formats import format_by_name
 from data_tools.inputs.source import COMPRESSED_SUFFIX
 
 _BEGINNING = re.compile(rb'\Z|\{"reason":".*?","file":".*?","line":\d+,"(sheet|text)":')
-_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows these raw, but many readers end a line at them
 
 
 def check_rejects_file(options: ConvertOptions) -> None:
@@ -69,7 +69,7 @@ def _rejects_in(work: Work, placed: tuple[KeptChunk, int]) -> bytes:
             }
             row |= {"sheet": sheet[len("sheet '") : -len("', row")]} if sheet.startswith("sheet") else {}
             lines.append(orjson.dumps(row | {"text": text_of(record)}, option=orjson.OPT_APPEND_NEWLINE))
-    return _LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", b"".join(lines).decode()).encode()
+    return escape_line_breaks(b"".join(lines).decode()).encode()
 
 
 def _in_words(reason: Reason) -> str:

@@ -21,7 +21,7 @@ class NotText(InputError):
 
     def __init__(self, source: Source, bad: BadRecord) -> None:
         super().__init__(bad.message(source.name))
-        self.bad = bad
+        self.bad, self.file = bad, source.name
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 from data_tools.common.errors import InputError, did_you_mean
 from data_tools.common.flags import add_flags, flag, flag_name
@@ -92,6 +93,11 @@ class ReadOptions:
                     f"{flag_name(field.name)} is for {scope[1]}, and the inputs are {', '.join(sorted(formats))}. "
                     "Leave it out, or say what they are with --format."
                 )
+
+
+def pop_read_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Take those that are fields of `ReadOptions` out of a function's keywords."""
+    return {field.name: flags.pop(field.name) for field in fields(ReadOptions) if field.name in flags}
 
 
 def unescape(typed: str) -> str:

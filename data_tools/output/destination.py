@@ -15,11 +15,16 @@ from data_tools.output.shards import list_shards
 _FIX = "choose another --out."
 
 
+def output_folder(location: str) -> Store:
+    store = Store(location)
+    if not location or (not store.is_remote and store.path.is_file()):
+        raise InputError(f"--out '{location}' is not a folder. Give a folder or a URL.")
+    return store
+
+
 class Destination:
     def __init__(self, location: str) -> None:
-        self.store = Store(location)
-        if not location or (not self.store.is_remote and self.store.path.is_file()):
-            raise InputError(f"--out '{location}' is not a folder. Give a folder or a URL.")
+        self.store = output_folder(location)
         found = Inventory.take(self.store)
         self.own_files, self.journal, self._foreign = found.own, found.journal, found.foreign
         if FILENAME not in self.own_files:  # a finished conversion may be up to date, and then nothing is written

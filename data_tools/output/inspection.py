@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from data_tools.common.errors import InputError, did_you_mean
 from data_tools.common.progress import byte_progress
 from data_tools.common.storage import Store
+from data_tools.common.text import escape_line_breaks
 from data_tools.output.manifest import Manifest
 from data_tools.output.shards import HOW_TO_FIX, list_shards, read_rows, read_tokens
 from data_tools.tokenizing.dialogues import SCORED, STARTS_DOCUMENT
@@ -21,8 +22,6 @@ _VAL_METHODS = {
     "tail": "the text, from its end",
     "stratified": "the rows, in proportion from each class",
 }
-# JSON allows these raw, but many readers take them for the end of a line.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def describe(location: str, manifest: Manifest) -> str:
@@ -105,7 +104,7 @@ def cat(location: str, split: str, mask: bool = False) -> None:
 
 def json_line(value: object) -> str:
     """JSON that is one line to any reader, and that stdout can encode."""
-    return json.dumps(value, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8").translate(_LINE_BREAKS)
+    return escape_line_breaks(json.dumps(value, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"))
 
 
 def read_documents(location: str, split: str) -> Iterator[dict[str, str]]:
