@@ -25,6 +25,8 @@ def choose_task(recipe: Recipe, labels: list[str] | None, kind: str = "text") ->
     if labels and (recipe.distillation or "generate" in recipe.callbacks or "seq_length_warmup" in recipe.algorithms):
         keys = "distillation, generate and seq_length_warmup"
         raise recipe.place("model").error(f"{keys} are not for a classifier. Remove the one that is set.")
+    if labels and recipe.icl_tasks:
+        raise recipe.place("icl_tasks").error("a classifier predicts no tokens, so it cannot take these. Remove them.")
     implied = implied_task(labels, recipe.distillation is not None)
     suited = [implied, *POST_TRAINING] if implied == "causal_lm" else [implied]
     default = "dpo" if kind == "preference" and "dpo" in suited else implied
@@ -62,10 +64,10 @@ def data_obstacle(task: str, source: Source, seq_len: int) -> str | None:
     return None
 
 
-def check_data(source: Source, labels: list[str] | None, text_pairs: bool | None = None) -> None:
-    """Refuse shards that a model with these classes cannot be trained or scored on."""
-    if labels:
-        source.check_labels(labels, text_pairs)
+def check_data(source: Source, network: Any) -> None:
+    """Refuse shards whose labels are not a trained classifier's."""
+    if labels := getattr(network, "labels", None):
+        source.check_labels(labels, getattr(getattr(network, "options", None), "text_pairs", None))
 
 
 def require_task(network: Any, name: str, refusal: str) -> None:

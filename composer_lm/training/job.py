@@ -61,7 +61,7 @@ class Job(Layout):
                 log.warning(f"The shards have no '{loader.dataset.split}' split, so it will not be evaluated.")
         options = _model_options(recipe, train, clock)
         test = _test(recipe, train, clock)
-        job = cls(recipe, world, train, evals, clock, options, test, stages, _benchmarks(recipe, options))
+        job = cls(recipe, world, train, evals, clock, options, test, stages, _benchmarks(recipe))
         _check_task(job)
         return job
 
@@ -224,9 +224,7 @@ def _test(recipe: Recipe, train: Mixture, clock: Clock) -> tuple[EvalLoader, Mix
     return None
 
 
-def _benchmarks(recipe: Recipe, model_options: dict[str, Any]) -> list[Benchmark]:
-    if recipe.icl_tasks and model_options.get("labels"):
-        raise recipe.place("icl_tasks").error("a classifier predicts no tokens, so it cannot take these. Remove them.")
+def _benchmarks(recipe: Recipe) -> list[Benchmark]:
     trial = {"limit": _TRIAL_EXAMPLES} if recipe.fast_dev_run else {}
     with recipe.place("icl_tasks").blamed_for(InputError):
         return read_benchmarks([task.model_copy(update=trial) for task in recipe.icl_tasks])

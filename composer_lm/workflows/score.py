@@ -39,7 +39,7 @@ def score_shards(load: Callable[[], Trained], model: str, data: str, split: str,
         raise InputError(f"--documents scores plain text, and {data} holds other rows. Leave it out.")
     keep_freed_memory()
     trained = load()
-    check_data(source, trained.labels, getattr(getattr(trained.network, "options", None), "text_pairs", None))
+    check_data(source, trained.network)
     own = _own_task(trained, source)
     scorer = own or task_of(trained.network, trained.tokenizer)
     batches = _documents(trained, data, split) if documents else _rows(trained, source, model, scorer, bool(own))
