@@ -21,7 +21,7 @@ from composer_lm.recipe.schema import Fsdp
 def settings(job: Layout) -> Fsdp | None:
     """The recipe's `fsdp_config`, if FSDP is in use. One process needs it only to offload."""
     fsdp = job.recipe.fsdp_config
-    is_used = fsdp and fsdp.sharding_strategy != "NO_SHARD" and (job.world.size > 1 or fsdp.cpu_offload)
+    is_used = fsdp and fsdp.sharding_strategy != "NO_SHARD" and (job.data_parallel.size > 1 or fsdp.cpu_offload)
     return fsdp if is_used else None
 
 

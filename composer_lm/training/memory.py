@@ -113,7 +113,7 @@ def savings(job: Job, is_gpu: bool = True) -> Iterator[str]:
 
 def _state_savings(job: Job, is_gpu: bool) -> Iterator[str]:
     sharded = sharding.settings(job)
-    if job.world.size > 1 and not (sharded and sharded.sharding_strategy == "FULL_SHARD"):
+    if job.data_parallel.size > 1 and not (sharded and sharded.sharding_strategy == "FULL_SHARD"):
         yield "fsdp_config.sharding_strategy=FULL_SHARD"
     if is_gpu and job.recipe.precision != "bf16":
         yield "precision=bf16"

@@ -149,7 +149,7 @@ def _on_devices(job: Job, network: "Trainable", gpu_memory: float | None, assump
         "world_size": job.world.size,
         "device": device,
         "precision": precision,
-        "sharding": fsdp.sharding_strategy if fsdp else "DDP" if job.world.size > 1 else None,
+        "sharding": fsdp.sharding_strategy if fsdp else "DDP" if job.data_parallel.size > 1 else None,
         "activation_checkpointing": planned.recomputes,
         "batch": {
             "rows": clock.batch_size,
