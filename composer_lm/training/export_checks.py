@@ -27,7 +27,7 @@ def check_export(job: Job, network: Any, ranks: Ranks, is_new: bool) -> None:
     obstacle = network.export_obstacle()
     if not obstacle and is_new and _calls_for_a_trial(job, network):
         obstacle = ranks.first(lambda: _failure_of_a_trial(network, job.tokenizer))
-    if obstacle and job.recipe.export_folder and is_new:
+    if obstacle and job.recipe.export_folder:
         raise job.recipe.place("export_folder").error(f"this model cannot be exported. {obstacle} Or remove this key.")
     if obstacle:
         log.warning(f"This model will train, but it cannot be exported. {obstacle}")

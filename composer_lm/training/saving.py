@@ -41,8 +41,6 @@ class Checkpointer(Callback):
         order: RunOrder | None = None,
     ) -> None:
         recipe = job.recipe
-        if recipe.export_folder and (obstacle := network.export_obstacle()):
-            raise recipe.place("export_folder").error(f"{obstacle} Or set export_folder=null.")
         self.job, self.checkpoints, self.recorder, self.network = job, checkpoints, recorder, network
         self.order = order or RunOrder.fresh(job)
         self.every = Every(recipe.save_interval, job.clock)
