@@ -32,6 +32,7 @@ _MOVED = {
     "checkpoints.shelf:Retention": "checkpoints.retention",
     "checkpoints.shelf:Shelf": "checkpoints.store:CheckpointStore",
     "checkpoints.state_files": "checkpoints.state_io",
+    "checkpoints.state_files:write_state": "retired",
     "checkpoints.trained:choose locate open_checkpoint": "checkpoints.locating",
     "classification": "models.classifier",
     "classification.classifier": "tasks.classification",

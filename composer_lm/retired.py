@@ -7,6 +7,7 @@ from composer import Callback
 
 from composer_lm import compat, registry
 from composer_lm.checkpoints.manager import CheckpointManager
+from composer_lm.checkpoints.snapshot import Snapshot
 from composer_lm.distributed import devices
 from composer_lm.distributed.collectives import Ranks
 from composer_lm.distributed.parallelize import parallelize
@@ -42,6 +43,10 @@ def fetch_checkpoint(job: Any, folder: Any, ranks: Any) -> Any:
     return _manager(job, ranks).fetch(folder)
 
 
+def write_state(state: Any, folder: Any) -> list[str]:
+    return Snapshot.of_state(state).write(folder)
+
+
 def build_checkpointer(job: Any, ranks: Any, start: Any, recorder: Any, network: Any, kept_step: Any) -> Any:
     manager = _manager(job, ranks, start)
     return saving.Checkpointer(job, manager, recorder, network, kept_step, start.order) if manager.saved else None
@@ -49,6 +54,8 @@ def build_checkpointer(job: Any, ranks: Any, start: Any, recorder: Any, network:
 
 @dataclass(eq=False)
 class Checkpointer(saving.Checkpointer):
+    """The first release's constructor, which took functions where `saving.Checkpointer` takes a job."""
+
     publisher: Any
     staging: Any
     ranks: Any

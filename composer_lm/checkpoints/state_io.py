@@ -21,7 +21,7 @@ from torch.torch_version import TorchVersion
 
 from composer_lm import compat
 from composer_lm.checkpoints.record import FILENAME, Record
-from composer_lm.checkpoints.snapshot import FULL, Snapshot
+from composer_lm.checkpoints.snapshot import FULL
 from composer_lm.checkpoints.store import shared_beside
 from composer_lm.distributed.wrappers import plain_name
 from data_tools.common.errors import InputError
@@ -32,11 +32,6 @@ if TYPE_CHECKING:
 
 AVERAGE = "average"  # the slot of a parameter's optimizer state that holds its EMA or SWA
 _ALSO_SAFE: list[Any] = [datetime.timedelta, TorchVersion]
-
-
-def write_state(state: "State", folder: Path) -> list[str]:
-    """Save the state, and wait for that. Returns the names of the files that this rank wrote."""
-    return Snapshot.of_state(state).write(folder)
 
 
 def load_state(state: "State", logger: "Logger", folder: Path, forget: set[str]) -> list[str]:

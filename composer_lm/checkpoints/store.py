@@ -129,10 +129,9 @@ class CheckpointStore:
     def record(self, name: str) -> Record:
         return Record.decode((self.store / name / FILENAME).read())
 
-    def write_record(self, record: Record) -> None:
+    def publish(self, record: Record) -> None:
+        """Write a record whoever owns the folder. Kept for the first release: a run writes through its `Attempt`."""
         (self.store / record.name / FILENAME).write(record.encode())
-
-    publish = write_record  # its name in the first release
 
     def remove(self, name: str, like: Record | None = None) -> None:
         """Remove only a checkpoint's own files. If it has no record, they are those of one `like` it."""

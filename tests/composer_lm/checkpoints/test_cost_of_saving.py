@@ -152,7 +152,7 @@ def test_the_requests_of_a_save_do_not_grow_with_the_milestones(shards, s3, prox
         runs.train(shards, f"run{milestones}", *settings[:1], *settings[2:], "max_duration=40ba")
         record = CheckpointStore(store).record("ba40")
         for step in range(1, milestones + 1):
-            CheckpointStore(store).write_record(replace(record, step=step, milestone=True))
+            CheckpointStore(store).publish(replace(record, step=step, milestone=True))
         proxy.rule = lambda method, path, requests=requests: requests.append(path)
         runs.train(shards, f"run{milestones}", *settings, "max_duration=42ba")
         proxy.heal()
