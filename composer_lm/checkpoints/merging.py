@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from composer_lm.checkpoints.record import FORMAT_VERSION, MERGED, Record, measure
+from composer_lm.checkpoints.record import FORMAT_VERSION, MERGED, RECIPE, Record, measure
 from composer_lm.checkpoints.snapshot import FULL
 from composer_lm.checkpoints.state_io import weight_readers
 from composer_lm.checkpoints.store import Checkpoint
@@ -18,7 +18,7 @@ from data_tools.common.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_DESCRIBING = ("recipe.yaml", "tokenizer/", "architecture/", "code_paths/")
+_DESCRIBING = (RECIPE, "tokenizer/", "architecture/", "code_paths/")
 _RELATED = 0.1  # the cosine of two models' matrices. It is near 0 if they began from different random weights
 
 

@@ -13,6 +13,7 @@ from data_tools.common.errors import InputError
 
 FORMAT_VERSION = 4
 FILENAME = "record.json"
+RECIPE = "recipe.yaml"  # in each checkpoint, and in the run folder
 MERGED = "merged.json"  # among the files of a mean of several checkpoints, which has only weights
 SHARED = "shared"  # the folder, beside a run's checkpoints, of the files that several of them have in common
 HISTORY = ("metrics.jsonl", "tables.jsonl")  # they grow with the run, and a resume resets them to the checkpoint's

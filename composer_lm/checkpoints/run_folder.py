@@ -20,7 +20,7 @@ import yaml
 
 from composer_lm.checkpoints import history
 from composer_lm.checkpoints.attempt import Attempt
-from composer_lm.checkpoints.record import HISTORY
+from composer_lm.checkpoints.record import HISTORY, RECIPE
 from composer_lm.checkpoints.store import has_checkpoint
 from composer_lm.recipe.secrets import without_secrets
 from data_tools.common.errors import InputError
@@ -30,7 +30,6 @@ from data_tools.common.storage import Store, is_url
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-RECIPE = "recipe.yaml"
 METRICS, TABLES = HISTORY
 SUMMARY = "summary.json"
 REPORT = "report.html"

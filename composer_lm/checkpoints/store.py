@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
+
 from composer_lm.checkpoints import artifacts
-from composer_lm.checkpoints.record import FILENAME, SHARED, Damaged, Record, is_history, measure
+from composer_lm.checkpoints.record import FILENAME, RECIPE, SHARED, Damaged, Record, is_history, measure
 from data_tools.common.storage import Store
 
 T = TypeVar("T")
@@ -94,6 +96,9 @@ class Checkpoint:
         if folder.is_remote:
             (path / FILENAME).write_bytes(data)
         return cls(record, path, shared_beside(folder))
+
+    def read_recipe(self) -> dict[str, Any]:
+        return yaml.safe_load((self.path / RECIPE).read_bytes())
 
 
 def _verify(name: str, stored: Store, path: Path, expected: dict[str, Any]) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import yaml
 from composer import Callback, Logger, State
 
 from composer_lm.algorithms.averaging import drop_unused_averages
@@ -15,7 +14,6 @@ from composer_lm.checkpoints.attempt import read_owner
 from composer_lm.checkpoints.locating import choose, locate
 from composer_lm.checkpoints.manager import CheckpointManager
 from composer_lm.checkpoints.record import MERGED, Damaged
-from composer_lm.checkpoints.run_folder import RECIPE
 from composer_lm.checkpoints.save_folder import may_be_the_same
 from composer_lm.checkpoints.store import Checkpoint
 from composer_lm.distributed.collectives import Ranks
@@ -100,7 +98,7 @@ def _resume(job: Job, checkpoints: CheckpointManager, names: list[str]) -> Start
     assert checkpoints.saved
     recipe, store, discarded = job.recipe, checkpoints.saved.store, []
     checkpoint = checkpoints.newest_good(names)
-    saved, damaged = _saved_recipe(checkpoint), sorted(checkpoints.retention.damaged)
+    saved, damaged = checkpoint.read_recipe(), sorted(checkpoints.retention.damaged)
     # The first release recorded no owner. Where there is one, it has been compared already.
     is_renamed = recipe.run_name != saved["run_name"] and not checkpoints.ranks.first(partial(read_owner, store))
     if is_renamed and may_be_the_same(store, saved["save_folder"]):
@@ -122,10 +120,6 @@ def _resume(job: Job, checkpoints: CheckpointManager, names: list[str]) -> Start
 
 def _is_same_place(location: str, saved_as: str | None) -> bool:
     return location == saved_as or (saved_as is not None and Store(location).place == Store(saved_as).place)
-
-
-def _saved_recipe(checkpoint: Checkpoint) -> dict[str, Any]:
-    return yaml.safe_load((checkpoint.path / RECIPE).read_bytes())
 
 
 def _check_nothing_is_lost(job: Job) -> None:
@@ -155,8 +149,9 @@ def _load_path(job: Job, checkpoints: CheckpointManager) -> Start:
         raise recipe.place("load_path").error("a merged model has no optimizer's state. Set load_weights_only=true.")
     log.info(f"Starting from the {'weights' if recipe.load_weights_only else 'whole state'} of {folder}.")
     if recipe.load_weights_only:
-        _check_same_scaling(job, _saved_recipe(checkpoint)["model"], folder)
-        if again := streams_read_again(job, checkpoint.record, _saved_recipe(checkpoint)):
+        saved = checkpoint.read_recipe()
+        _check_same_scaling(job, saved["model"], folder)
+        if again := streams_read_again(job, checkpoint.record, saved):
             log.warning(
                 f"load_weights_only reads {', '.join(again)} from the beginning, so the rows that these weights were "
                 "trained on come again. To continue with the next rows, leave load_weights_only out. "
@@ -182,7 +177,7 @@ def _check_same_scaling(job: Job, saved: dict[str, Any], origin: Store) -> None:
 
 def _continuing(job: Job, checkpoint: Checkpoint, origin: Store) -> Start:
     """The start from a checkpoint's whole state, unless the recipe differs in what the checkpoint rests on."""
-    record, saved, order, phase_after = checkpoint.record, _saved_recipe(checkpoint), None, None
+    record, saved, order, phase_after = checkpoint.record, checkpoint.read_recipe(), None, None
     changed = job.changes_since(saved)
     refused = [str(change) for change in changed if change.is_refused]
     if record.tokenizer != (tokenizer := job.train.first.manifest.tokenizer).fingerprint:

@@ -10,11 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from composer_lm.checkpoints.locating import locate_all, open_checkpoint
 from composer_lm.checkpoints.record import FILENAME, MERGED, Record
-from composer_lm.checkpoints.run_folder import RECIPE
 from composer_lm.checkpoints.store import Checkpoint
 from composer_lm.models.loading.hf_format import is_hf_format
 from composer_lm.models.pretrained import ARCHITECTURE
@@ -96,8 +93,7 @@ def _check_alike(checkpoints: list[Checkpoint], names: list[str]) -> None:
 
 def _description(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.path / ARCHITECTURE / "config.json"
-    model = yaml.safe_load((checkpoint.path / RECIPE).read_bytes())["model"]
-    return model | {"config": json.loads(config.read_bytes()) if config.exists() else None}
+    return checkpoint.read_recipe()["model"] | {"config": json.loads(config.read_bytes()) if config.exists() else None}
 
 
 def _put(record: Record, staging: Path, folder: Store) -> None:

@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
 from composer_lm.checkpoints.locating import open_checkpoint
 from composer_lm.checkpoints.record import MERGED, Record
-from composer_lm.checkpoints.run_folder import RECIPE
 from composer_lm.models.loading.hf_format import is_hf_format, load_hf_format
 from composer_lm.models.loading.own_format import rebuild
 from data_tools.common.errors import InputError
@@ -44,7 +41,7 @@ def load_model(
     with open_checkpoint(location, which) as checkpoint:
         from composer_lm.checkpoints.state_io import read_task_state, read_weights
 
-        recipe = yaml.safe_load((checkpoint.path / RECIPE).read_bytes())
+        recipe = checkpoint.read_recipe()
         is_merged = MERGED in checkpoint.record.files
         weights = {name.removeprefix("network."): w for name, w in read_weights(checkpoint.path).items()}
         network = rebuild(recipe["model"], checkpoint.path, weights, location, trust_remote_code)
