@@ -11,6 +11,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from composer_lm.distributed.wrappers import gathered, plain_name, unwrapped
+from composer_lm.models.network import blocks_of
 from composer_lm.recipe.durations import Period
 
 
@@ -77,10 +78,8 @@ class ActivationMonitor(Callback):
             logger.log_metrics({f"activations/{name}/block.{number}": size for name, size in sizes.items()})
 
         if (state.timestamp.batch.value + 1) % self.interval == 0:
-            network = unwrapped(state.model).network
-            blocks = filter(network.is_block, network.modules())
             self.watching.enter_context(torch.compiler.set_stance("force_eager"))  # a compiled graph skips new hooks
-            for number, block in enumerate(blocks):
+            for number, block in enumerate(blocks_of(unwrapped(state.model).network)):
                 self.watching.enter_context(block.register_forward_hook(partial(report, number)))
 
     def after_train_batch(self, state: State, logger: Logger) -> None:

@@ -30,6 +30,11 @@ def choose_device(recipe: Recipe, world_size: int = 1) -> str:
     return device
 
 
+def torch_device(device: str) -> str:
+    """torch's name for one of Composer's devices."""
+    return {"gpu": "cuda", "tpu": "xla", "neuron": "xla"}.get(device, device)
+
+
 def check_gpu_for_each_rank(world: World) -> None:
     """A rank takes the GPU with its own number on the node."""
     if (gpus := torch.cuda.device_count()) < world.local_size:

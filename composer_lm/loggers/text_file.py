@@ -7,7 +7,7 @@ from pathlib import Path
 from composer import Logger, State, loggers
 from composer.utils import dist, format_name_with_dist
 
-from composer_lm.checkpoints.run_folder import METRICS, RECIPE, REPORT, SUMMARY, TABLES
+from composer_lm.checkpoints.run_folder import FILES
 from data_tools.common.ownership import not_ours
 from data_tools.common.storage import Store
 
@@ -35,7 +35,7 @@ def text_file(run_dir: Path, filename: str = "log-rank{rank}.txt", flush_interva
         flush_interval: the steps between two flushes.
     """
     path = run_dir / filename.replace("{rank}", str(dist.get_global_rank()))
-    if path.resolve() in ((run_dir / name).resolve() for name in (METRICS, RECIPE, REPORT, SUMMARY, TABLES)):
+    if path.resolve() in ((run_dir / name).resolve() for name in FILES):
         raise ValueError(f"the run itself writes {filename}. Give another `filename`.")
     return FileLogger(str(path), flush_interval=flush_interval, log_traces=False)
 

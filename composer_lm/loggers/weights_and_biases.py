@@ -142,7 +142,7 @@ class WandB(Tracker):
                 worker.report(error, f"Logging offline instead. To upload it later: {self._sync_command}")
                 mode, worker.has_reported = "offline", False  # a problem from here on is another one
                 self.wandb.teardown()  # W&B's service holds on to the id of a run that failed to open
-        offline_parts = sorted(self.folder.glob(f"offline-run-*/run-{self.entry['run_id']}.wandb"))
+        offline_parts = self._offline_parts()
         self.run = self.run or init(mode=mode)
         self.run.define_metric("*", step_metric="step")
         self.run.define_metric(_RECIPE, hidden=True)
@@ -253,9 +253,12 @@ class WandB(Tracker):
     def _sync_command(self) -> str:
         return f"wandb sync {shlex.quote(str(self.folder))}/offline-run-*"
 
+    def _offline_parts(self) -> list[Path]:
+        """The file of each attempt at this run that logged offline, oldest first."""
+        return sorted(self.folder.glob(f"offline-run-*/run-{self.entry['run_id']}.wandb"))
+
     def _unsynced(self) -> list[str]:
-        files = sorted(self.folder.glob(f"offline-run-*/run-{self.entry['run_id']}.wandb"))
-        return [str(file.parent) for file in files if not file.with_suffix(".wandb.synced").exists()]
+        return [str(file.parent) for file in self._offline_parts() if not file.with_suffix(".wandb.synced").exists()]
 
     def _sync(self) -> None:
         """Run `wandb sync` in a process with no terminal, so that it cannot prompt and can be ended."""

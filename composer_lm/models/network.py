@@ -243,6 +243,10 @@ def roles_by_shape(model: nn.Module, is_block: Callable[[nn.Module], bool]) -> d
     return roles
 
 
+def blocks_of(network: Trainable) -> list[nn.Module]:
+    return list(filter(network.is_block, network.modules()))
+
+
 def weights_in(name: str, parameter: Tensor) -> int:
     """How many weights it holds. A quantised layer has two in each byte of its codes, and none in its scales."""
     return parameter.numel() * (1 if parameter.is_floating_point() else 2 * name.endswith(".codes"))

@@ -19,6 +19,7 @@ from composer_lm.data.collation import Batch
 from composer_lm.data.loader import BatchLoader
 from composer_lm.data.mixture import Mixture
 from composer_lm.distributed.collectives import Ranks
+from composer_lm.distributed.devices import torch_device
 from composer_lm.distributed.wrappers import unwrapped
 from composer_lm.evals.benchmarks.evaluators import benchmark_evaluators
 from composer_lm.evals.evaluator import Evaluator, ShardEvaluator, score_batches
@@ -48,11 +49,7 @@ def build_evaluators(job: Job, device: str) -> dict[str, Evaluator]:
         if not (isinstance(evaluator, Evaluator) and directions and set(directions.values()) <= {"min", "max"}):
             raise component.place.error("it must be an `Evaluator` whose `directions` give min or max for each metric.")
         evaluator.fingerprint = f"{evaluator.fingerprint} {component.options}"
-    return evaluators | benchmark_evaluators(job.benchmarks, _torch_device(device), job.recipe.icl_interval)
-
-
-def _torch_device(device: str) -> str:
-    return {"gpu": "cuda", "tpu": "xla", "neuron": "xla"}.get(device, device)
+    return evaluators | benchmark_evaluators(job.benchmarks, torch_device(device), job.recipe.icl_interval)
 
 
 def _has_another_order_than_released(job: Job, data: Mixture) -> bool:
@@ -181,7 +178,7 @@ def score_test_split(
 
     device, rows = state.device.name, job.recipe.device_eval_batch_size or state.device_train_microbatch_size
     with closing(_loader(job, *job.test, device, -1, rows)) as loader, precision_context(state.precision, device):
-        scores, tables = score_batches(model, batches(loader), _torch_device(device))
+        scores, tables = score_batches(model, batches(loader), torch_device(device))
     label = job.test[0].prefix
     logger.log_metrics({f"{label}/{name}": value for name, value in scores.items()})
     log_tables(logger, label, tables)

@@ -12,7 +12,7 @@ from torch import nn
 
 from composer_lm.distributed import sharding
 from composer_lm.distributed.precision import Precision
-from composer_lm.models.network import ElementSizes, Role, Trainable
+from composer_lm.models.network import ElementSizes, Role, Trainable, blocks_of
 from composer_lm.models.ops.head_loss import chunk_positions
 from composer_lm.training.job import Job
 from data_tools.common.errors import InputError
@@ -252,10 +252,6 @@ def _exchanged_sizes(job: Job, precision: str) -> tuple[int, int]:
     if not (fsdp and Precision(precision).autocasts):
         return stored, stored
     return {"FULL": (4, 4), "DEFAULT": (2, 4), "PURE": (2, 2)}[fsdp.mixed_precision]
-
-
-def blocks_of(network: Trainable) -> list[nn.Module]:
-    return list(filter(network.is_block, network.modules()))
 
 
 def _count(module: nn.Module, trained: bool = False) -> int:

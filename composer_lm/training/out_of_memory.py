@@ -21,6 +21,7 @@ from composer_lm.data.loader import BatchLoader
 from composer_lm.distributed import sharding
 from composer_lm.distributed.collectives import Ranks
 from composer_lm.distributed.wrappers import unwrapped
+from composer_lm.models.network import blocks_of
 from composer_lm.training import memory
 from composer_lm.training.job import Job
 from data_tools.common.errors import Failure
@@ -133,7 +134,7 @@ class ShrinkingMicrobatch(Callback):
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         if self.unused is None and state.fsdp_enabled:
-            blocks = memory.blocks_of(state.model.network)
+            blocks = blocks_of(state.model.network)
             trained = ((block, *each) for block in blocks for each in block.named_parameters())
             self.unused = {(block, name) for block, name, p in trained if p.requires_grad and p.grad is None}
 
@@ -191,7 +192,7 @@ class ShrinkingMicrobatch(Callback):
         self.collectives.rewind()
         with torch.compiler.set_stance("force_eager"), ExitStack() as hooks:
             if state.fsdp_enabled:
-                for block in memory.blocks_of(state.model.network):
+                for block in blocks_of(state.model.network):
                     hooks.enter_context(block.register_forward_hook(self._use_every_parameter, prepend=True))
             else:
                 model.require_forward_param_sync = False  # DDP broadcast the buffers before the first pass

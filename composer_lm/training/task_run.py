@@ -16,6 +16,7 @@ from composer_lm.compat import precision_context
 from composer_lm.data.collation import Batch
 from composer_lm.data.mixture import Mixture
 from composer_lm.data.order import DataOrder, rank_share
+from composer_lm.distributed.devices import torch_device
 from composer_lm.recipe.loaders import Loader
 from composer_lm.tasks.task import Run, Task
 from composer_lm.training.dataloaders import counted_microbatches, sequences_of
@@ -39,7 +40,7 @@ class TaskRun(Callback, Run):
 
     def after_load(self, state: State, logger: Logger) -> None:
         self.state, self.logger, self.optimizer = state, logger, state.optimizers[0]
-        self.device = {"gpu": "cuda"}.get(state.device.name, state.device.name)
+        self.device = torch_device(state.device.name)
 
     @property
     def step(self) -> int:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from composer_lm.models.loading.trained import Trained
 from composer_lm.workflows.generate import load_writer
-from composer_lm.workflows.outputs import refuse_as_output
+from composer_lm.workflows.outputs import check_writable, refuse_as_output
 from composer_lm.workflows.prediction_files import free_name, write_jsonl
 from composer_lm.workflows.prompt_files import PromptRow, prompt_rows
 from data_tools.common.errors import InputError
@@ -53,7 +53,7 @@ def answer(
         total = _count(prompt_rows(corpus, chat)) * count  # so a bad row is found before the model is loaded
         if not total:
             raise InputError(f'{inputs} holds no prompts. Give rows such as {{"prompt": "Once upon a time"}}.')
-        Store(out.rpartition("/")[0] or ".").check_writable()
+        check_writable(out)
         writer = _Writer(load_writer(model, **loading or {}), count, stop, batch_size, sampling)
         for row in prompt_rows(corpus, chat):  # and one that the tokenizer refuses before any is answered
             writer.ids(row)

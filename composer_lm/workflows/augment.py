@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from composer_lm.workflows.generate import load_writer
-from composer_lm.workflows.outputs import refuse_as_output
+from composer_lm.workflows.outputs import check_writable, refuse_as_output
 from data_tools.common.errors import InputError
 from data_tools.common.ownership import is_among
 from data_tools.common.storage import Store
@@ -40,7 +40,7 @@ def augment(
     refuse_as_output(out, model, [])
     if sampling.get("temperature") == 0 and count > 1:
         raise InputError("At temperature 0 every text for a label is the same. Raise --temperature.")
-    Store(out.rpartition("/")[0] or ".").check_writable()
+    check_writable(out)
     trained = load_writer(model, **loading)
 
     from composer_lm.data.labelled import label_prompt

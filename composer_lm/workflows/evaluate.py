@@ -19,7 +19,7 @@ from composer_lm.recipe.benchmarks import MEAN_LABEL, IclTask, listed_tasks
 from composer_lm.recipe.loading import resolved_section
 from composer_lm.recipe.places import Place
 from composer_lm.tasks.choice import require_task
-from composer_lm.workflows.outputs import refuse_as_output
+from composer_lm.workflows.outputs import check_writable, refuse_as_output
 from composer_lm.workflows.score import score_shards
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
@@ -55,7 +55,7 @@ def evaluate(
         )
     if out:
         refuse_as_output(out, model, [*(tasks or ()), *(benchmark.task.dataset_uri for benchmark in benchmarks)])
-        Store(out.rpartition("/")[0] or ".").check_writable()
+        check_writable(out)
     is_each = which == "all" and not is_hf_format(model)
     with tempfile.TemporaryDirectory() as scratch:
         examples = Path(scratch, "examples.jsonl")

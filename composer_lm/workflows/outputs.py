@@ -16,3 +16,8 @@ def refuse_as_output(out: str, model: str, inputs: Iterable[str]) -> None:
         raise InputError(f"--out {out} is the history of the run {model}. Choose another name.")
     if not file.is_remote and file.path.is_dir():
         raise InputError(f"--out {out} is a folder. Name a file.")
+
+
+def check_writable(out: str) -> None:
+    """Try the file's folder, so that a bad place is reported before the model is loaded."""
+    Store(out.rpartition("/")[0] or ".").check_writable()

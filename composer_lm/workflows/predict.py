@@ -10,7 +10,7 @@ from typing import Any
 from composer_lm.models.loading.trained import Trained, load_model
 from composer_lm.report.text import write_csv
 from composer_lm.tasks.choice import require_task
-from composer_lm.workflows.outputs import refuse_as_output
+from composer_lm.workflows.outputs import check_writable, refuse_as_output
 from composer_lm.workflows.prediction_files import RESULTS, TEXTS, InputRow, input_rows, write_jsonl
 from data_tools.common.errors import InputError
 from data_tools.common.storage import Store
@@ -48,7 +48,7 @@ def predict(
         count, width, others = _survey(
             corpus, is_csv=kind == ".csv"
         )  # so a bad row is found before the model is loaded
-        Store(out.rpartition("/")[0] or ".").check_writable()
+        check_writable(out)
         trained = load_model(model, **loading)
         require_task(trained.network, "classification", f"{model} is not a classifier. Name one, or use `generate`.")
         if count:
