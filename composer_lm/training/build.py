@@ -39,6 +39,7 @@ from composer_lm.recipe.durations import Every
 from composer_lm.tasks.task import Task
 from composer_lm.training import dataloaders, memory
 from composer_lm.training.components import Components, build_components, build_optimizer
+from composer_lm.training.data_checks import warn_of_the_tokens
 from composer_lm.training.evaluation import Evaluation
 from composer_lm.training.job import Job
 from composer_lm.training.network import build_task, load_teacher
@@ -48,7 +49,6 @@ from composer_lm.training.rewinding import Rewinder
 from composer_lm.training.run_order import RunOrder
 from composer_lm.training.saving import Checkpointer
 from composer_lm.training.task_run import TaskRun, TaskState
-from composer_lm.training.token_checks import warn_of_the_tokens
 from data_tools.common.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,11 @@
-"""Warnings of settings under which a job would read its data slowly, or not as its recipe means."""
+"""Warnings about a job's data: settings that make it slow or unfair to read, and tokens that do not suit the model."""
 
 import logging
 from collections.abc import Iterator
 
 import numpy as np
 
+from composer_lm.data.bos import warn_of_a_missing_bos
 from composer_lm.data.cache_size import small_cache_warning
 from composer_lm.data.epoch_order import Shuffling
 from composer_lm.data.index import Spans
@@ -43,6 +44,26 @@ def warn_of_the_data(job: Job) -> None:
             log.warning(f"skip_batches has [{first}, {last}], and the run ends at step {job.clock.total_steps}.")
     if "rewind" in recipe.callbacks and not (recipe.save_interval or recipe.save_milestone_interval):
         log.warning("Without a save_interval, a rewind may have to repeat the run from its first step. Set one.")
+
+
+def warn_of_the_tokens(job: Job) -> None:
+    first = job.train.first
+    sources = [*job.train.sources, *(source for _, data in job.evals for source in data.sources)]
+    by_root = {str(source.root): source for source in reversed(sources)}
+    for root, source in by_root.items():
+        warn_of_a_missing_bos(source, job.tokenizer)
+        marks = {each.manifest.tokenizer.full_fingerprint for each in (first, source)}
+        if len(marks - {None}) > 1:
+            log.warning(
+                f"{root} and {first.root} have one vocabulary, but differ in chat template or in how text is cut. "
+                "The model is saved with the tokenizer of the latter. If that is wrong, convert both alike."
+            )
+    for source in job.train.sources:
+        if source.manifest.kind in ("dialogue", "preference") and job.pieces > 1:
+            log.warning(
+                f"max_seq_len cuts the rows of {source.root} in {job.pieces}, so some answers are trained without "
+                f"their prompts. Convert with --seq-len {job.clock.seq_len}."
+            )
 
 
 def unfair_samples(job: Job) -> Iterator[str]:
