@@ -1,9 +1,8 @@
 """A job is a recipe with its data and its ranks: all that can be known, and refused, before torch is imported."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +11,20 @@ from pydantic_core import to_jsonable_python
 from composer_lm import registry
 from composer_lm.checkpoints.code_files import read_code
 from composer_lm.checkpoints.run_folder import RunFolder
-from composer_lm.checkpoints.store import CheckpointStore
 from composer_lm.data.benchmarks.prompts import Benchmark, read_benchmarks
-from composer_lm.data.foundry.untokenized import tokenized
 from composer_lm.data.mixture import Mixture
-from composer_lm.data.source import MissingSplit
 from composer_lm.distributed.world import Layout, World
 from composer_lm.recipe import limits
 from composer_lm.recipe.changes import Change, changes, defaults_of, with_defaults
 from composer_lm.recipe.components import Component
 from composer_lm.recipe.durations import Clock
-from composer_lm.recipe.loaders import Dataset, EvalLoader
+from composer_lm.recipe.loaders import EvalLoader
 from composer_lm.recipe.places import Place
 from composer_lm.recipe.schema import Recipe
 from composer_lm.tasks.choice import POST_TRAINING, choose_task, data_obstacle, implied_task
+from composer_lm.training.job_data import find_evals, find_test, find_train
 from composer_lm.training.phases import Stage, with_phases
 from data_tools.common.errors import InputError
-from data_tools.common.storage import Store
 from data_tools.tokenizing.tokenizer import fingerprint, load_tokenizer, stored_tokenizer
 
 log = logging.getLogger(__name__)
@@ -48,19 +44,14 @@ class Job(Layout):
 
     @classmethod
     def prepare(cls, recipe: Recipe, world: World) -> "Job":
-        train = _find(recipe.train_loader.dataset, recipe.place("train_loader.dataset"), recipe, is_training=True)
+        train = find_train(recipe)
         clock, stages = with_phases(recipe, train, _clock(recipe, train))
         for key, batch_size in recipe.batch_sizes.items():
             _check_batch(batch_size, recipe.place(key), Layout(recipe, world).data_parallel)
         _check_shard_degree(Layout(recipe, world))
-        evals = []
-        for loader in recipe.eval_loader:
-            if data := _find_scored(recipe, "eval_loader", loader, train, clock):
-                evals.append((loader, data))
-            else:
-                log.warning(f"The shards have no '{loader.dataset.split}' split, so it will not be evaluated.")
+        evals = find_evals(recipe, train, clock)
         options = _model_options(recipe, train, clock)
-        test = _test(recipe, train, clock)
+        test = find_test(recipe, train, clock)
         job = cls(recipe, world, train, evals, clock, options, test, stages, _benchmarks(recipe))
         _check_task(job)
         return job
@@ -161,67 +152,6 @@ def _check_task(job: Job) -> None:
             f"{job.train.first.root} holds preference pairs, so the task is DPO. To say so, set task.name=dpo. "
             "To fine-tune on the chosen answers, set task.name=causal_lm."
         )
-
-
-def _find(dataset: Dataset, place: Place, recipe: Recipe, is_training: bool = False) -> Mixture:
-    tokenizer = partial(load_tokenizer, recipe.tokenizer) if recipe.tokenizer else None
-    of_tokens = tokenized(dataset, recipe)
-    mixture = Mixture.find(of_tokens, tokenizer)
-    if is_training and of_tokens != dataset:
-        mixture = _as_begun(dataset, recipe, mixture)
-    if dataset.cache_limit is not None:
-        sizes = [size for source in mixture.sources if source.cache for size in source.entries.sizes]
-        if not sizes:
-            raise (place / "cache_limit").error("without `remote`, `local` is the only copy, not a cache. Remove it.")
-        if dataset.cache_limit < (least := 2 * max(sizes)):
-            raise (place / "cache_limit").error(f"the cache must hold two shards. Raise it to {least} or more.")
-    if dataset.num_canonical_nodes > mixture.rows:
-        raise (place / "num_canonical_nodes").error(f"an epoch has only {mixture.rows} rows. Lower it.")
-    return mixture
-
-
-def _as_begun(dataset: Dataset, recipe: Recipe, today: Mixture) -> Mixture:
-    """The first release tokenized Foundry's data otherwise. A run that it began continues on what it has cached."""
-    saved = CheckpointStore(Store(recipe.save_folder)) if recipe.save_folder and recipe.autoresume else None
-    if not (saved and (names := saved.complete())):
-        return today
-    with suppress(InputError):
-        if (begun_on := saved.record(names[-1]).data) != today.fingerprint:
-            released = Mixture.find(tokenized(dataset, recipe, as_released=True), None)
-            return released if released.fingerprint == begun_on else today
-    return today
-
-
-def _find_scored(recipe: Recipe, key: str, loader: EvalLoader, train: Mixture, clock: Clock) -> Mixture | None:
-    try:
-        data = _find(loader.dataset, recipe.place(key), recipe)
-    except MissingSplit:
-        if loader.optional:
-            return None
-        raise
-    owner = f"the training data's ({train.first.root}/tokenizer)"
-    data.first.check_tokenizer(train.first.manifest.tokenizer.fingerprint, owner)
-    if data.first.manifest.labels or train.first.manifest.labels:
-        data.first.check_labels(train.first.manifest.labels, train.first.manifest.text_pairs)
-    data.pieces_scored(clock.seq_len)
-    return data
-
-
-def _test(recipe: Recipe, train: Mixture, clock: Clock) -> tuple[EvalLoader, Mixture] | None:
-    if recipe.test_checkpoint == "none":
-        return None
-    candidates = [recipe.test_loader] if recipe.test_loader else []
-    if not candidates and all(loader.prefix != "test" for loader in recipe.eval_loader):
-        for dataset in (loader.dataset for loader in (*recipe.eval_loader[:1], recipe.train_loader)):
-            if not dataset.streams and dataset.split in ("train", "val"):  # or its folder is not laid out by split
-                beside = Dataset(local=dataset.local, remote=dataset.remote, split="test")
-                candidates.append(EvalLoader(dataset=beside, optional=True))
-    for loader in candidates:
-        if data := _find_scored(recipe, "test_loader", loader, train, clock):
-            return loader, data
-    if recipe.test_checkpoint != "auto":
-        raise recipe.place("test_checkpoint").error("there is no test split. Convert with --test, or set none.")
-    return None
 
 
 def _benchmarks(recipe: Recipe) -> list[Benchmark]:
