@@ -43,7 +43,8 @@ class Averaging(Algorithm):
         if event == Event.INIT:
             restore_slots_with(lambda p, _, saved: saved.to(p.device, torch.float32), optimizer, [AVERAGE])
             return
-        self.updates += event == Event.BATCH_END
+        if event == Event.BATCH_END:
+            self.updates += 1
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
             slots = optimizer.state[parameter]
             if AVERAGE not in slots:

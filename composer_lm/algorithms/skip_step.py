@@ -45,6 +45,7 @@ class SkipStep(Algorithm):
         *values, norm = (value / dist.get_world_size() for value in sums.tolist())
         means = dict(zip(losses, values, strict=True))
         loss = means["loss/train/total"]
+        # A loss of 0 means that no token was scored. `any` gets a list, so that both windows take their value.
         is_skipped = bool(loss) and any([self._is_outlier(loss, "losses"), self._is_outlier(norm, "norms")])
         self.in_a_row = self.in_a_row + 1 if is_skipped else 0
         if is_skipped:

@@ -82,9 +82,8 @@ def can_branch(network: Network, device: str) -> bool:
 def is_cache_exact(network: Network, cache: Any) -> bool:
     """Whether a text that is continued token by token, past every window, has the logits that it has as a whole."""
     with evaluating(network), network.narrow_windows() as widest:
-        ids = random_documents(network, min(widest + 4, network.max_seq_len))[0][:1].to(
-            next(network.parameters()).device
-        )
+        device = next(network.parameters()).device
+        ids = random_documents(network, min(widest + 4, network.max_seq_len))[0][:1].to(device)
         pieces = ids.tensor_split(list(range(max(1, ids.size(1) - _SHORT), ids.size(1))), dim=1)
         try:
             whole = network.logits(ids)

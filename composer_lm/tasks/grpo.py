@@ -225,9 +225,8 @@ def _table(samples: list[_Sample]) -> tuple[list[str], list[list[Any]]]:
 
 def _as_batch(samples: list[_Sample], columns: dict[str, Any], rows: int) -> Batch:
     """The shortest come first, so that a microbatch holds rows of like length. Fillers give all ranks as many rows."""
-    texts = [(sample.prompt, sample.completion.tokens) for sample in samples] + [([0], [IGNORE])] * (
-        rows - len(samples)
-    )
+    texts = [(sample.prompt, sample.completion.tokens) for sample in samples]
+    texts += [([0], [IGNORE])] * (rows - len(samples))
     inputs = [torch.tensor([*prompt, *tokens[:-1]]) for prompt, tokens in texts]
     targets = [torch.tensor([*[IGNORE] * (len(prompt) - 1), *tokens]) for prompt, tokens in texts]
     batch = {"input_ids": pad_sequence(inputs, True), "targets": pad_sequence(targets, True, IGNORE)}

@@ -78,9 +78,10 @@ class FollowLoaders(Callback):
             torch.compiler.reset()  # or the second shape would get slower kernels, made for any shape
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        for loader in () if self.has_trained else _eval_loaders(state):  # only now, as the first batch is more urgent
-            loader.download_ahead()
-        self.has_trained = True
+        if not self.has_trained:  # not at the start, as the first training batch is more urgent
+            self.has_trained = True
+            for loader in _eval_loaders(state):
+                loader.download_ahead()
 
 
 def _eval_loaders(state: State) -> list[BatchLoader]:

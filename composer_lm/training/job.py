@@ -172,10 +172,9 @@ def _clock(recipe: Recipe, train: Mixture) -> Clock:
             f"{train.first.root} has {rows} training rows, fewer than one batch of {batch_size}. "
             "Lower the batch size, or convert more text or with a shorter --seq-len."
         )
-    drops = recipe.train_loader.drop_last
-    return Clock(batch_size, seq_len, rows - drops * (rows % batch_size), cuts_at_epochs=not drops).lasting(
-        recipe.max_duration
-    )
+    drop_last = recipe.train_loader.drop_last
+    rows_per_epoch = rows - rows % batch_size if drop_last else rows
+    return Clock(batch_size, seq_len, rows_per_epoch, cuts_at_epochs=not drop_last).lasting(recipe.max_duration)
 
 
 def _check_batch(batch_size: int, place: Place, world: World) -> None:

@@ -148,9 +148,8 @@ def _match_streams(train: Mixture, saved: Saved, step: int) -> dict[int, int]:
     for needs_name in (True, False):
         for old, stream in enumerate(saved["streams"]):
             for new, source in enumerate(train.sources):
-                is_same = source.fingerprint == stream["fingerprint"] and (
-                    names[new] == stream["name"] or not needs_name
-                )
+                name_fits = names[new] == stream["name"] or not needs_name
+                is_same = name_fits and source.fingerprint == stream["fingerprint"]
                 if is_same and old not in places and new not in places.values():
                     places[old] = new
     lost = [saved["streams"][old]["name"] for old in sorted(_read_streams(saved, step) - places.keys())]

@@ -136,9 +136,9 @@ class ExportFolder:
         file, size = self.store / name, self.sizes[name]
         if not file.is_remote:
             return measure(file.path)
-        return {"bytes": size} | (
-            {} if size > _LARGEST_DOWNLOAD else {"xxh3_128": xxhash.xxh3_128_hexdigest(file.read())}
-        )
+        if size > _LARGEST_DOWNLOAD:
+            return {"bytes": size}
+        return {"bytes": size, "xxh3_128": xxhash.xxh3_128_hexdigest(file.read())}
 
     def _tag(self, source: Store) -> str:
         """A hash, as an export is shared. It is of a relative path, so that both folders can be moved together."""

@@ -45,9 +45,7 @@ def predict(
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Corpus.find({"train": [inputs]}, options, lambda _: False, Path(scratch))
         refuse_as_output(out, model, [source.name for sources in corpus.sources.values() for source in sources])
-        count, width, others = _survey(
-            corpus, is_csv=kind == ".csv"
-        )  # so a bad row is found before the model is loaded
+        count, width, others = _survey(corpus, is_csv=kind == ".csv")  # finds a bad row before the model is loaded
         check_writable(out)
         trained = load_model(model, **loading)
         require_task(trained.network, "classification", f"{model} is not a classifier. Name one, or use `generate`.")
@@ -55,7 +53,10 @@ def predict(
             _check_width(trained, model, width)
         with Path(scratch, "out").open("w", encoding="utf-8", newline="") as file:
             rows = _predictions(trained, input_rows(corpus), batch_size)
-            write_csv(file, rows, [*TEXTS[:width], *RESULTS, *others]) if kind == ".csv" else write_jsonl(file, rows)
+            if kind == ".csv":
+                write_csv(file, rows, [*TEXTS[:width], *RESULTS, *others])
+            else:
+                write_jsonl(file, rows)
         destination.upload(Path(scratch, "out"))
     return count
 

@@ -42,13 +42,7 @@ class Scoring:
     def __init__(
         self, benchmark: Benchmark, network: Network, tokenizer: Any, ranks: Ranks, device: str, most_tokens: int | None
     ) -> None:
-        self.benchmark, self.network, self.tokenizer, self.ranks, self.device = (
-            benchmark,
-            network,
-            tokenizer,
-            ranks,
-            device,
-        )
+        self.benchmark, self.network, self.ranks, self.device = benchmark, network, ranks, device
         self.encoded = encoded = encode(benchmark, tokenizer, network.max_seq_len)
         usual = _PASS_TOKENS.get(device, _PASS_TOKENS["cpu"])
         limits = min(usual, most_tokens or usual), chunk_positions(network.vocab_size, device)

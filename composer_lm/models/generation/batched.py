@@ -91,9 +91,8 @@ class Generator:
 
         def add(sequence: _Sequence, token: int) -> None:
             sequence.tokens.append(token)
-            sequence.is_ended = token in self.ending_ids or bool(
-                is_done and is_done(numbers[id(sequence)], sequence.tokens)
-            )
+            number = numbers[id(sequence)]
+            sequence.is_ended = token in self.ending_ids or bool(is_done and is_done(number, sequence.tokens))
 
         with evaluating(self.network), torch.compiler.set_stance("force_eager"):
             write = self._in_batches if self._bytes_per_token else self._one_by_one

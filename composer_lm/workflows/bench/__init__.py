@@ -35,13 +35,14 @@ _SIZES_THAT_FIT = 2
 _SHAPE_WITHOUT_DATA = 2048, 50257
 _HEADER = "microbatch  precision  sharding       checkpointing  compile    tokens/s     MFU  peak memory"
 # What would reach outside the trial's folder, or cannot work in a run of a few steps.
+_SET_TO_NULL = (
+    "eval_loader evaluators eval_interval loggers tokenizer max_wall_time save_folder save_interval resume_from "
+    "load_path load_which callbacks test_loader test_checkpoint export_folder debugger_port profiler icl_tasks "
+    "icl_interval phases skip_batches"
+)
 _ISOLATED = (
-    *(f"{key}=null" for key in ("eval_loader", "evaluators", "eval_interval", "loggers", "tokenizer", "max_wall_time")),
-    *(f"{key}=null" for key in ("save_folder", "save_interval", "resume_from", "load_path", "load_which", "callbacks")),
-    *(f"{key}=null" for key in ("test_loader", "test_checkpoint", "export_folder", "debugger_port", "profiler")),
-    *(f"{key}=null" for key in ("icl_tasks", "icl_interval")),
+    *(f"{key}=null" for key in _SET_TO_NULL.split()),
     *(f"{key}=false" for key in ("load_weights_only", "eval_first", "fast_dev_run")),
-    *(f"{key}=null" for key in ("phases", "skip_batches")),
     "export_which=auto",
     "save_best={}",
     "scheduler={name: constant}",

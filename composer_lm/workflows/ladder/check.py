@@ -58,12 +58,11 @@ def plan_rungs(ladder: Ladder) -> tuple[list[Rung], list[str]]:
                 )
             shortest = Job.prepare(load_recipe(ladder.recipe, ladder.rung_overrides(own[0])), world)
             check_job(shortest)
-        if ladder.file.metric not in components.metrics:
-            advice = (
-                did_you_mean(ladder.file.metric, components.metrics) if components.metrics else "Add an eval_loader."
-            )
-            raise (ladder.place / "metric").error(f"no evaluation gives '{ladder.file.metric}'. {advice}")
-        if components.metrics.directions[ladder.file.metric] == "max":
+        metric, known = ladder.file.metric, components.metrics
+        if metric not in known:
+            advice = did_you_mean(metric, known) if known else "Add an eval_loader."
+            raise (ladder.place / "metric").error(f"no evaluation gives '{metric}'. {advice}")
+        if known.directions[metric] == "max":
             raise (ladder.place / "metric").error("the law is for a loss, and this rises. Give one such as val/loss.")
         warnings += unfair_samples(shortest)
         if "rewind" in job.recipe.callbacks:
