@@ -76,7 +76,8 @@ class Checkpointer(saving.Checkpointer):
     def __post_init__(self) -> None:
         self.checkpoints = CheckpointManager(self.publisher.checkpoints.store.url, self.staging, self.ranks)
         vars(self.checkpoints).update(uploader=self.publisher, retention=self.retention, newest=self.newest)
-        self.checkpoints.on_complete, self.publisher.on_complete = self.publisher.on_complete, self.checkpoints._note
+        self.checkpoints.on_complete = self.publisher.on_complete
+        self.publisher.on_complete = self.checkpoints._record_completed
         self.__dict__.update(_record=self.describe, _before_save=self.prepare, _attach=self.attach)
 
 

@@ -28,7 +28,7 @@ class History:
     def __init__(self, run_dir: Path, parts: Parts | None = None) -> None:
         self.run_dir, parts = run_dir, parts or {}
         self.parts = [f"{SHARED}/{name}" for name in parts]
-        self.stored = {file: sum(part["bytes"] for part in _of(file, parts).values()) for file in HISTORY}
+        self.stored = {file: sum(part["bytes"] for part in _parts_of(file, parts).values()) for file in HISTORY}
 
     def size(self) -> int:
         return sum(path.stat().st_size for file in HISTORY if (path := self.run_dir / file).exists())
@@ -43,7 +43,7 @@ class History:
                 name, self.stored[file] = f"{new_shared_folder(step)}/{file}", size
                 self.parts.append(name)
             else:
-                name, self.stored[file] = _rest(file) if any(p.endswith(file) for p in self.parts) else file, start
+                name, self.stored[file] = _rest_name(file) if any(p.endswith(file) for p in self.parts) else file, start
                 names.append(name)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (self.run_dir / file).open("rb") as source, (folder / name).open("wb") as copy:
@@ -56,8 +56,8 @@ def restore(run_dir: Path, file: str, checkpoint: Path, shared: Store | None) ->
     """Put one file back as the checkpoint has it. Returns the stored parts that it begins with; None if it has none."""
     has_record = (checkpoint / FILENAME).exists()
     record = Record.decode((checkpoint / FILENAME).read_bytes()) if has_record else None
-    parts = _of(file, record.shared) if record else {}
-    rest = checkpoint / (_rest(file) if parts else file)
+    parts = _parts_of(file, record.shared) if record else {}
+    rest = checkpoint / (_rest_name(file) if parts else file)
     has_rest = rest.name in record.files if record else rest.exists()
     if not (parts or has_rest):
         return None
@@ -84,9 +84,9 @@ def _copy_part(earlier: IO[bytes], stored: Store, part: dict[str, Any], whole: I
     return True
 
 
-def _of(file: str, parts: Parts) -> Parts:
+def _parts_of(file: str, parts: Parts) -> Parts:
     return {name: part for name, part in parts.items() if name.endswith(f"/{file}")}
 
 
-def _rest(file: str) -> str:
+def _rest_name(file: str) -> str:
     return file.replace(".jsonl", ".rest.jsonl")

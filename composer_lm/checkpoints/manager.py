@@ -113,7 +113,7 @@ class CheckpointManager:
         With `diverged`, weights that are not finite are not saved, and the future fails with that error.
         """
         assert self.saved
-        uploader = self._started()
+        uploader = self._get_uploader()
         uploader.wait_for_memory()
         folder = (self.uploads if self.saved.store.is_remote else self.attempt.staging) / record.name
         frozen = fingerprints(state.model, frozen_weights(state.model))
@@ -156,7 +156,7 @@ class CheckpointManager:
         if self.saved and self.newest and not self._is_pruned:
             keep = self.retention.keep
             retention = replace(self.retention, keep=2 if keep_previous and keep == 1 else keep)
-            self._started().afterwards(partial(self._apply, retention, self.newest))
+            self._get_uploader().afterwards(partial(self._apply_retention, retention, self.newest))
             self._is_pruned = True
 
     def discard(self, names: list[str]) -> None:
@@ -215,20 +215,22 @@ class CheckpointManager:
         if self.saved and not self.saved.store.is_remote and self.ranks.world.rank == 0:
             shutil.rmtree(self.attempt.staging, ignore_errors=True)
 
-    def _started(self) -> Uploader:
+    def _get_uploader(self) -> Uploader:
         if self.uploader is None:
             assert self.saved
             own_ranks = Ranks(self.ranks.world, self.ranks.timeout)
-            self.uploader = Uploader(CheckpointStore(self.attempt.store), own_ranks, self._note, self.attempt)
+            self.uploader = Uploader(
+                CheckpointStore(self.attempt.store), own_ranks, self._record_completed, self.attempt
+            )
         return self.uploader
 
-    def _note(self, record: Record) -> None:
+    def _record_completed(self, record: Record) -> None:
         self._completed = record
         if self._inventory:
             self._inventory.add(record)
         self.on_complete(record)
 
-    def _apply(self, retention: Retention, newest: Record) -> None:
+    def _apply_retention(self, retention: Retention, newest: Record) -> None:
         assert self.uploader
         self._inventory = self._inventory or Inventory(self.uploader.checkpoints, self.attempt.check)
         retention.apply(self.uploader.checkpoints, self._completed or newest, self._inventory)

@@ -103,7 +103,7 @@ class MLflow(Tracker):
         self.run_name, self.step = self.run_name or recipe["run_name"], step
         self.backlog = Backlog(self.run_dir, recipe, step)
         kept = ((key, value) for key, value in _flat(recipe) if not _matches(key, self.ignored_keys))
-        self.parameters = {_legal(key): str(value)[:500] for key, value in kept}
+        self.parameters = {_valid_name(key): str(value)[:500] for key, value in kept}
         self.files.append((RECIPE, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)))
         self.files.append((f"command-from-step-{step}.sh", command_as_script()))
         self.worker = Worker("MLflow")
@@ -123,7 +123,7 @@ class MLflow(Tracker):
     def _points(self, metrics: dict[str, Any], step: int) -> list[Any]:
         now = int(time.time() * 1000)
         return [
-            self.mlflow.entities.Metric(_legal(self.renamed.get(name, name)), float(value), now, step)
+            self.mlflow.entities.Metric(_valid_name(self.renamed.get(name, name)), float(value), now, step)
             for name, value in metrics.items()
             if not _matches(name, self.ignored)
         ]
@@ -131,7 +131,7 @@ class MLflow(Tracker):
     def log_table(self, columns: list[str], rows: Rows, name: str = "Table", step: int | None = None) -> None:
         if self.worker:
             table = json.dumps({"columns": columns, "data": rows}, default=str)
-            self.files.append((f"{_legal(name)}/step-{self.step if step is None else step}.json", table))
+            self.files.append((f"{_valid_name(name)}/step-{self.step if step is None else step}.json", table))
 
     def rewound(self, step: int) -> None:
         if self.worker:
@@ -154,7 +154,7 @@ class MLflow(Tracker):
         terminate = partial(self._terminate, summary["status"])
         with redirect_stdout(io.StringIO()):  # where MLflow prints links
             for task in (self._send_metrics, self._send_parameters, self._send_files, terminate):
-                worker.send(partial(_persist, task, deadline))
+                worker.send(partial(_retry_until, task, deadline))
             is_done = worker.wait(self.timeout)
         if not is_done:
             worker.report(f"the upload took over {self.timeout:g} s", MAY_LACK_STEPS)
@@ -226,7 +226,7 @@ class MLflow(Tracker):
         self.client.log_batch(
             run_id,
             params=[entities.Param(key, value) for key, value in self.parameters.items() if key not in first],
-            tags=[entities.RunTag(_legal(key), str(value)) for key, value in (self.tags | changed).items()],
+            tags=[entities.RunTag(_valid_name(key), str(value)) for key, value in (self.tags | changed).items()],
         )
         self.parameters = {}
 
@@ -247,7 +247,7 @@ class MLflow(Tracker):
         self.identity.value = state["id"]
 
 
-def _persist(task: Callable[[], None], deadline: float) -> None:
+def _retry_until(task: Callable[[], None], deadline: float) -> None:
     """At the end of a run, there is no next upload to be the retry."""
     tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda error: _status(error) >= HTTPStatus.TOO_MANY_REQUESTS),
@@ -272,7 +272,7 @@ def _flat(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield f"{prefix}{key}", value
 
 
-def _legal(name: str) -> str:
+def _valid_name(name: str) -> str:
     return re.sub(r"[^/\w.\- ]", "_", name)[:240]
 
 

@@ -204,8 +204,8 @@ class Network(Trainable):
                 # Without a BOS, every document follows an EOS in training.
                 config.bos_token_id, config.eos_token_id = eos if bos is None else bos, eos
         stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        if taught := [stop for stop in stop_ids(tokenizer) if stop not in stops]:
-            generation.eos_token_id = [*taught, *(stop for stop in stops if stop is not None)]
+        if missing := [stop for stop in stop_ids(tokenizer) if stop not in stops]:
+            generation.eos_token_id = [*missing, *(stop for stop in stops if stop is not None)]
         if generation.pad_token_id is None:
             generation.pad_token_id = eos
         # transformers loads settings that it refuses to save, such as a temperature without `do_sample`.

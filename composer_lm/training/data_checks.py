@@ -52,8 +52,8 @@ def warn_of_the_tokens(job: Job) -> None:
     by_root = {str(source.root): source for source in reversed(sources)}
     for root, source in by_root.items():
         warn_of_a_missing_bos(source, job.tokenizer)
-        marks = {each.manifest.tokenizer.full_fingerprint for each in (first, source)}
-        if len(marks - {None}) > 1:
+        fingerprints = {each.manifest.tokenizer.full_fingerprint for each in (first, source)}
+        if len(fingerprints - {None}) > 1:
             log.warning(
                 f"{root} and {first.root} have one vocabulary, but differ in chat template or in how text is cut. "
                 "The model is saved with the tokenizer of the latter. If that is wrong, convert both alike."

@@ -34,7 +34,7 @@ def build_task(
 
     What the model reports of how it made its weights goes into `notes`.
     """
-    once = partial(_forked, ranks.first)
+    once = partial(_with_forked_rng, ranks.first)
     origin = Origin(job.tokenizer, precision.weight_dtype, job.recipe.seed, job.train.read_tokens, once, notes)
     network, pretrained = _network(job, start, ranks, origin)
     if start.state and start.state.record.format_version < 4:
@@ -69,7 +69,7 @@ def _network(job: Job, start: Start, ranks: Ranks, origin: Origin) -> tuple[Any,
         restore = partial(description.restore, start.state.path / ARCHITECTURE)
         return (meta_init.without_weights(job, restore), {}) if is_meta else (restore(), None)
     if is_meta:
-        alone = replace(origin, once=partial(_forked, lambda work: work()))
+        alone = replace(origin, once=partial(_with_forked_rng, lambda work: work()))
         load = partial(_pretrained, job, description, start, alone)
         return meta_init.loaded_on_first_rank(job, description, load, ranks, origin.notes)
     return _pretrained(job, description, start, origin), None
@@ -87,7 +87,7 @@ def _pretrained(job: Job, description: Pretrained, start: Start, origin: Origin)
     return network
 
 
-def _forked(share: Callable[[Callable[[], Any]], Any], work: Callable[[], Any]) -> Any:
+def _with_forked_rng(share: Callable[[Callable[[], Any]], Any], work: Callable[[], Any]) -> Any:
     with torch.random.fork_rng(devices=[]):  # the ranks' generators must stay alike
         return share(work)
 

@@ -114,7 +114,7 @@ def _resume(job: Job, checkpoints: CheckpointManager, names: list[str]) -> Start
         name = checkpoints.ranks.first(partial(choose, checkpoints.saved, good, recipe.resume_from))
         checkpoint = checkpoints.newest_good([name])
         discarded = names[names.index(name) + 1 :]
-    start = _continuing(job, checkpoint, store / checkpoint.record.name)
+    start = _from_whole_state(job, checkpoint, store / checkpoint.record.name)
     return replace(start, is_own=True, damaged=damaged, discarded=discarded)
 
 
@@ -162,7 +162,7 @@ def _load_path(job: Job, checkpoints: CheckpointManager) -> Start:
         raise recipe.place("max_duration").error(
             f"{folder} is at step {checkpoint.record.step} already. Raise it, or set load_weights_only=true."
         )
-    return _continuing(job, checkpoint, folder)
+    return _from_whole_state(job, checkpoint, folder)
 
 
 def _check_same_scaling(job: Job, saved: dict[str, Any], origin: Store) -> None:
@@ -175,7 +175,7 @@ def _check_same_scaling(job: Job, saved: dict[str, Any], origin: Store) -> None:
             )
 
 
-def _continuing(job: Job, checkpoint: Checkpoint, origin: Store) -> Start:
+def _from_whole_state(job: Job, checkpoint: Checkpoint, origin: Store) -> Start:
     """The start from a checkpoint's whole state, unless the recipe differs in what the checkpoint rests on."""
     record, saved, order, phase_after = checkpoint.record, checkpoint.read_recipe(), None, None
     changed = job.changes_since(saved)

@@ -46,7 +46,7 @@ class Rewinder:
         if len(earlier) >= self.options.max_rewinds:
             fix = "Lower optimizer.lr, or look at the data with `composer-lm batch`, or raise max_rewinds."
             raise Diverged(spike.what, spike.step, f"It has been rewound {len(earlier)} times already. {fix}") from None
-        first = max(spike.step - self.options.back, step_of(names[0]), min(self._floor(), spike.step - 1)) + 1
+        first = max(spike.step - self.options.back, step_of(names[0]), min(self._earliest_step(), spike.step - 1)) + 1
         last = first + self.options.skip - 1
         checkpoint = checkpoints.newest_good([name for name in names if step_of(name) < first])
         log.warning(
@@ -59,7 +59,7 @@ class Rewinder:
         self._restore(checkpoint)
         return checkpoint.record
 
-    def _floor(self) -> int:
+    def _earliest_step(self) -> int:
         """Retention keeps nothing from before the last rewind. Before `resume_from`, that key would count as new."""
         resumed, rewinds = self.checkpointer.job.recipe.resume_from or "", self.checkpointer.order.order.rewinds
         return max(int(resumed) if resumed.isdigit() else 0, rewinds[-1].first - 1 if rewinds else 0)

@@ -41,7 +41,7 @@ class RunOrder:
     @classmethod
     def continuing(cls, job: Job, record: Record, recipe: dict[str, Any], changed: list[Change]) -> "RunOrder":
         """The order after a checkpoint whose `recipe` differs from the job's by `changed`. Raises `PastChanged`."""
-        saved = record.order or _released(job, record, recipe)
+        saved = record.order or _first_release_order(job, record, recipe)
         if saved is None or (saved["streams"] is None and record.data != job.train.fingerprint):
             raise PastChanged(*_changed_weights(changed) or [_OTHER_SHARDS])
         if saved["streams"] is None:
@@ -69,7 +69,7 @@ class RunOrder:
             order = job.train.released_order(shuffling, job.pieces, job.clock)
         order = replace(order, skips=skips)
         for first, last in job.recipe.skip_batches:
-            if [first, last] not in _by_hand(skips):
+            if [first, last] not in _listed_skips(skips):
                 order = order.skipping(first, last)
         return cls(job, order, passes)
 
@@ -103,15 +103,15 @@ class RunOrder:
 
 def streams_read_again(job: Job, record: Record, recipe: dict[str, Any]) -> list[str]:
     """Where the job's data is that of the run which saved `record`."""
-    saved = record.order or _released(job, record, recipe)
+    saved = record.order or _first_release_order(job, record, recipe)
     if not (saved and saved["streams"]):
         return [str(source.root) for source in job.train.sources if record.data == job.train.fingerprint]
-    read = {saved["streams"][n]["fingerprint"] for n in _read_streams(saved, record.step)}
+    read = {saved["streams"][n]["fingerprint"] for n in _streams_read(saved, record.step)}
     ours = zip(job.train.sources, job.train.shares, strict=True)
     return [str(source.root) for source, share in ours if share and source.fingerprint in read]
 
 
-def _released(job: Job, record: Record, recipe: dict[str, Any]) -> Saved | None:
+def _first_release_order(job: Job, record: Record, recipe: dict[str, Any]) -> Saved | None:
     """What a checkpoint without an `order` would have saved. None if the job has other data.
 
     A plain dataset was read as it is today, but for being shuffled whole at any size.
@@ -137,7 +137,7 @@ def _names(train: Mixture) -> list[str | None]:
     return [*train.names] or [None]
 
 
-def _read_streams(saved: Saved, step: int) -> set[int]:
+def _streams_read(saved: Saved, step: int) -> set[int]:
     return {n for after, shares in saved["mixes"] if after < step for n, share in enumerate(shares) if share != "0"}
 
 
@@ -152,7 +152,7 @@ def _match_streams(train: Mixture, saved: Saved, step: int) -> dict[int, int]:
                 is_same = name_fits and source.fingerprint == stream["fingerprint"]
                 if is_same and old not in places and new not in places.values():
                     places[old] = new
-    lost = [saved["streams"][old]["name"] for old in sorted(_read_streams(saved, step) - places.keys())]
+    lost = [saved["streams"][old]["name"] for old in sorted(_streams_read(saved, step) - places.keys())]
     if lost:
         raise PastChanged(*(_lost_stream(train, name) for name in lost))
     return places
@@ -211,7 +211,7 @@ def _kept_skips(job: Job, saved: Saved, places: dict[int, int], streams: int, st
         elif is_done:
             raise PastChanged(f"skip_batches: [{skip.first}, {skip.last}] has been skipped, and is no longer listed")
     for first, last in asked:
-        if first <= step and [first, last] not in _by_hand(kept):
+        if first <= step and [first, last] not in _listed_skips(kept):
             raise PastChanged(
                 f"skip_batches: [{first}, {last}] is new, and step {first} is done. "
                 "Go back to a checkpoint before it with resume_from=STEP"
@@ -219,5 +219,5 @@ def _kept_skips(job: Job, saved: Saved, places: dict[int, int], streams: int, st
     return tuple(kept)
 
 
-def _by_hand(skips: Iterable[Skip]) -> list[list[int]]:
+def _listed_skips(skips: Iterable[Skip]) -> list[list[int]]:
     return [[skip.first, skip.last] for skip in skips if skip.spike_step is None]

@@ -49,7 +49,7 @@ class Checkpointer(Callback):
         self.saves_next_step = False
         self.history = History(job.folder.path)
         self.copied_bytes = 0  # how long the history was when it was last copied to object storage
-        checkpoints.on_complete = self._announce
+        checkpoints.on_complete = self._on_complete
         if not self.milestones.seconds:
             checkpoints.retention = replace(checkpoints.retention, is_milestone=self.milestones.is_due)
 
@@ -127,7 +127,7 @@ class Checkpointer(Callback):
             files = {name: Path(scratch, name).read_bytes() for name in Store(scratch).files()}
         return {RECIPE: (self.job.folder.path / RECIPE).read_bytes(), **files, **self.job.code}
 
-    def _announce(self, record: Record) -> None:
+    def _on_complete(self, record: Record) -> None:
         job, attempt = self.job, self.checkpoints.attempt
         if job.world.rank == 0:
             attempt.check()

@@ -56,13 +56,13 @@ def evaluate(
     if out:
         refuse_as_output(out, model, [*(tasks or ()), *(benchmark.task.dataset_uri for benchmark in benchmarks)])
         check_writable(out)
-    is_each = which == "all" and not is_hf_format(model)
+    scores_all = which == "all" and not is_hf_format(model)
     with tempfile.TemporaryDirectory() as scratch:
         examples = Path(scratch, "examples.jsonl")
-        for location in locate_all(model) if is_each else [model]:
-            load = cache(partial(load_model, location, None if is_each else which, **loading))
+        for location in locate_all(model) if scores_all else [model]:
+            load = cache(partial(load_model, location, None if scores_all else which, **loading))
             scores = score_shards(load, model, data, split or "val", bool(documents)) if data else {}
-            step = {"step": record.step} if is_each and (record := load().record) else {}
+            step = {"step": record.step} if scores_all and (record := load().record) else {}
             if benchmarks:
                 found, results = score_benchmarks(load(), benchmarks)
                 scores |= found

@@ -35,7 +35,7 @@ class BenchmarkEvaluator(Evaluator):
         return {}
 
     def metrics(self, task: Task) -> dict[str, Metric]:
-        return {name: _Reading(name, lambda: self.scoring.outcome().scores) for name in self.directions}
+        return {name: _ComputedScore(name, lambda: self.scoring.outcome().scores) for name in self.directions}
 
 
 class CentredMean(Evaluator):
@@ -54,13 +54,13 @@ class CentredMean(Evaluator):
         return {}
 
     def metrics(self, task: Task) -> dict[str, Metric]:
-        return {name: _Reading(name, self._scores) for name in self.directions}
+        return {name: _ComputedScore(name, self._scores) for name in self.directions}
 
     def _scores(self) -> dict[str, float]:
         return mean_scores([benchmark.scoring.outcome() for benchmark in self.benchmarks])
 
 
-class _Reading(Metric):
+class _ComputedScore(Metric):
     """One of some scores that are computed together, and already over all ranks."""
 
     def __init__(self, name: str, scores: Callable[[], dict[str, float]]) -> None:

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from composer_lm.distributed.collectives import Ranks
 from composer_lm.models.generation.cache import BatchCache
-from composer_lm.models.generation.prompts import check_prompt, latest
+from composer_lm.models.generation.prompts import check_prompt, fit_to_context
 from composer_lm.models.generation.sampling import Sampling
 from composer_lm.models.generation.single import continuation
 from composer_lm.models.network import Network, evaluating
@@ -84,7 +84,7 @@ class Generator:
         sequences, context = [], self.network.max_seq_len
         for prompt, key, most in requests:
             check_prompt(self.network, prompt)
-            unread = latest(prompt, context, self.bos_id)
+            unread = fit_to_context(prompt, context, self.bos_id)
             most = sampling.max_new_tokens if most is None else most
             sequences.append(_Sequence(prompt, unread, sampling.generator(key), most))
         numbers = {id(sequence): number for number, sequence in enumerate(sequences)}
@@ -134,7 +134,9 @@ class Generator:
                     if sequence.left and cache.end - cache.starts[number] < context:
                         staying.append(number)
                     elif sequence.left:
-                        sequence.unread = latest(sequence.prompt + sequence.tokens, context, self.bos_id, is_again=True)
+                        sequence.unread = fit_to_context(
+                            sequence.prompt + sequence.tokens, context, self.bos_id, is_again=True
+                        )
                         waiting.append(sequence)
                 if batch := [batch[number] for number in cache.keep(staying)]:
                     self._before_pass()

@@ -32,7 +32,7 @@ def check_prompt(network: Network, ids: Sequence[int]) -> None:
             )
 
 
-def latest(text: list[int], context: int, bos: int | None, is_again: bool = False) -> list[int]:
+def fit_to_context(text: list[int], context: int, bos: int | None, is_again: bool = False) -> list[int]:
     """The end of a text, as much as fits in the context. If the text begins with `bos`, so does that.
 
     A text that is read again, because the context is full, keeps only half: that spreads the cost over many tokens.

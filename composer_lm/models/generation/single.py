@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 import torch
 from torch import Generator, Tensor
 
-from composer_lm.models.generation.prompts import check_prompt, latest
+from composer_lm.models.generation.prompts import check_prompt, fit_to_context
 from composer_lm.models.generation.sampling import Sampling
 from composer_lm.models.network import Network, evaluating
 
@@ -42,10 +42,10 @@ def continuation(
 ) -> Iterator[int]:
     """Tokens without end. Each takes one pass."""
     text, context, device = list(prompt), network.max_seq_len, next(network.parameters()).device
-    cache, room, unread = network.new_cache(), context, latest(text, context, bos)
+    cache, room, unread = network.new_cache(), context, fit_to_context(text, context, bos)
     while True:
         if room == 0:
-            cache, room, unread = network.new_cache(), context, latest(text, context, bos, is_again=True)
+            cache, room, unread = network.new_cache(), context, fit_to_context(text, context, bos, is_again=True)
         with evaluating(network):  # for each step, as the caller's code runs between them and must not inherit that
             token = choose(network.logits(torch.tensor([unread], device=device), cache)[0, -1])
         yield token

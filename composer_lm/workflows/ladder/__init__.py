@@ -36,7 +36,7 @@ def ladder(
         with listening(runner.request):
             for size in defined.file.sizes:
                 with ledger.claim(size) as is_ours:
-                    if is_ours and (failure := _climb(size, rungs, ledger, runner)):
+                    if is_ours and (failure := _train_rungs(size, rungs, ledger, runner)):
                         failures.append(failure)
     rows = ledger.write_results(rungs)
     cells = [[row["run"], *("-" if row[key] is None else number(row[key]) for key in COLUMNS[1:])] for row in rows]
@@ -59,7 +59,7 @@ def _announce(rungs: list[Rung], warnings: list[str]) -> None:
         log.warning(warning)
 
 
-def _climb(size: str, rungs: list[Rung], ledger: Ledger, runner: Runner) -> str | None:
+def _train_rungs(size: str, rungs: list[Rung], ledger: Ledger, runner: Runner) -> str | None:
     """Train a size's rungs. Returns why one failed, since the longer ones depend on it."""
     defined = ledger.ladder
     for rung in (rung for rung in rungs if rung.size == size):

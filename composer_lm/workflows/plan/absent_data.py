@@ -65,7 +65,7 @@ def assumed_job(
         if recipe.task and recipe.task["name"] in POST_TRAINING:
             manifest = replace(manifest, kind=POST_TRAINING[recipe.task["name"]][0])
         manifest.write(Store(folder))
-        loaders = {key: _reading(value, folder) for key, value in recipe}
+        loaders = {key: _with_loaders_at(value, folder) for key, value in recipe}
         phases = [phase.model_copy(update={"streams": {}}) for phase in recipe.phases]
         job = Job.prepare(recipe.model_copy(update=loaders | {"phases": phases}), world)
     assumed = f"rows of {seq_len:,} tokens (--seq-len), a vocabulary of {vocab_size:,} (--vocab-size)"
@@ -111,9 +111,9 @@ def _context(recipe: Recipe) -> int:
     return _SEQ_LEN
 
 
-def _reading(value: Any, folder: str) -> Any:
+def _with_loaders_at(value: Any, folder: str) -> Any:
     """A recipe's value, with any loader in it turned to `folder`."""
     if isinstance(value, list):
-        return [_reading(item, folder) for item in value]
+        return [_with_loaders_at(item, folder) for item in value]
     label = {"label": value.prefix} if isinstance(value, EvalLoader) else {}
     return value.model_copy(update={"dataset": Dataset(local=folder), **label}) if isinstance(value, Loader) else value
