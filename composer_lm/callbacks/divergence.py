@@ -31,6 +31,8 @@ class WeightsNotFinite(Diverged):
 
 
 class FiniteLoss(Callback):
+    """Raises `Diverged` when the training loss or an evaluation's loss is NaN or infinite."""
+
     def __init__(self) -> None:
         self.misses = 0
 

@@ -25,6 +25,8 @@ class Interrupted(Exception):
 
 
 class Preemption(Callback):
+    """Raises `Interrupted` on all ranks once any of them has had a stop signal, or has passed the `deadline`."""
+
     def __init__(self, deadline: float, ranks: Ranks) -> None:
         self.request = StopRequest()
         self.deadline = deadline

@@ -29,8 +29,8 @@ class Rewind(Callback):
         skip: how many batches are passed over, from the first of those steps on.
         max_rewinds: the run stops at the spike after this many.
         window: how many of the latest losses it compares with. It begins once it has a quarter of them.
-        sigma: a spike is above their median by this many times their noise from step to step,
-        min_rise: and by at least this share of the median.
+        sigma: a spike exceeds their median by this many times their noise from step to step.
+        min_rise: a spike also exceeds their median by at least this share of it.
     """
 
     def __init__(

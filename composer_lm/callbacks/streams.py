@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 class StreamMetrics(Callback):
     """Logs each stream's tokens and epochs so far, and its loss in each step that scores any of its tokens.
 
-    `order` gives the run's present order. The first release's has no place for each stream, and then it is None.
+    `order` gives the run's current data order. It is None under the first release's, which counts no rows by stream.
     """
 
     def __init__(self, names: list[str], task: Task, seq_len: int, order: Callable[[], DataOrder] | None) -> None:

@@ -9,7 +9,7 @@ from composer_lm.models.network import IGNORE
 
 
 class UnscoredSteps(Callback):
-    """`forget` takes a metric out of the step's row."""
+    """Leaves `train/loss` out of such a step's row of metrics, by calling `forget` with that name."""
 
     def __init__(self, ranks: Ranks, forget: Callable[[str], None]) -> None:
         self.ranks, self.forget = ranks, forget

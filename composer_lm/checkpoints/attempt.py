@@ -85,7 +85,7 @@ class Attempt:
         return self.store.path / f".attempt-{self.id}"
 
     def check(self, store: Store | None = None) -> None:
-        """Raise `Superseded` if that is so. `store` is the same place, with the patience to use."""
+        """Raise `Superseded` if a newer attempt owns the folder. `store` is that folder, with other retry limits."""
         owner = read_owner(store or self.store) if self.id and not self._superseded else {}
         if owner and owner["attempt"] != self.id:
             self._superseded = Superseded(
@@ -96,13 +96,13 @@ class Attempt:
             raise self._superseded
 
     def is_superseded(self) -> bool:
-        """As far as can be told: not if the store does not answer."""
+        """Whether a newer attempt is known to own the folder. A store that does not answer counts as no."""
         with suppress(Failure, OSError):
             self.check(Store(self.store.url))
         return self._superseded is not None
 
     def poll(self) -> None:
-        """`check` for every step. It asks only now and then, and never waits for object storage."""
+        """A `check` that is cheap enough for every step: it asks every few seconds, and never waits for a network."""
         if time.monotonic() - self._polled >= _POLL_SECONDS and not self._poller.is_alive():
             self._polled = time.monotonic()
             if self.store.is_remote:

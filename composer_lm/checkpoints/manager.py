@@ -191,7 +191,7 @@ class CheckpointManager:
             self.uploader.wait()
 
     def wait_and_forget(self, harmless: type[Exception]) -> None:
-        """`wait`, but after a save that has failed with a `harmless` error, later ones can succeed."""
+        """Like `wait`, but a save that has failed with a `harmless` error is forgotten, so later ones can succeed."""
         try:
             self.wait()
         except harmless:

@@ -50,7 +50,7 @@ def merge(checkpoints: Sequence[Checkpoint], shares: Sequence[float], names: Seq
 def _mean(
     key: str, readers: list[Callable[[], Tensor]], shares: Sequence[float], names: Sequence[str], products: Tensor
 ) -> Tensor:
-    """It adds to each model's `products` those of its matrix and the first model's, if the two differ."""
+    """One weight's mean. For the cosines, it adds to `products` the dot products of each matrix and the first."""
     first = readers[0]()
     total = None
     for number, read in enumerate(readers[1:], 1):

@@ -36,7 +36,7 @@ class Record:
     format_version: int = FORMAT_VERSION
     shared: dict[str, dict[str, Any]] = field(default_factory=dict)  # likewise, for its files in the shared folder
     order: dict[str, Any] | None = None  # of the data; None if the run has the first release's
-    muon_has_stacks: bool = False  # of matrices. The first release left those to AdamW
+    muon_has_stacks: bool = False  # whether Muon trains stacked matrices. The first release gave them AdamW
 
     @property
     def name(self) -> str:

@@ -24,7 +24,7 @@ class Inventory:
         self.shared.update(record.shared)
 
     def record(self, name: str) -> Record | None:
-        """None if it is damaged or gone."""
+        """A checkpoint's record, or None if that is damaged or gone."""
         if name not in self._records:
             try:
                 self._records[name] = self.checkpoints.record(name)
@@ -56,7 +56,7 @@ class Inventory:
 class Retention:
     keep: int  # how many of the newest; -1 for all. Milestones and the best are kept besides.
     damaged: set[str]  # these do not count among them
-    is_milestone: Callable[[int], bool] | None = None  # by today's recipe, which saves reading those steps' records
+    is_milestone: Callable[[int], bool] | None = None  # by the current recipe, so those records need not be read
     rewind_steps: int | None = None  # how far back from the newest a rewind may have to go
 
     @renamed_arguments(shelf="checkpoints")
@@ -78,7 +78,7 @@ class Retention:
         inventory.remove_unused_shared(newest)
 
     def _for_rewinds(self, newest_first: list[str], newest: Record) -> list[str]:
-        """Those within a rewind's reach, and the one before them."""
+        """The checkpoints within a rewind's reach, and the one before them."""
         if self.rewind_steps is None:
             return []
         return newest_first[: 1 + sum(step_of(name) > newest.step - self.rewind_steps for name in newest_first)]

@@ -1,4 +1,4 @@
-"""A copy of Composer's state in host memory, which can be written while training goes on. Only taking it stalls."""
+"""A copy of Composer's state in host memory, which can be written while training continues. Only taking it stalls."""
 
 import copy
 import math
@@ -29,7 +29,7 @@ _LEAST_FROZEN = 0.1  # of the weights; for fewer, it is not worth that a checkpo
 
 @dataclass
 class Snapshot:
-    """All ranks take it, and write it, at the same point."""
+    """Taking and writing one are collectives: all ranks must do each at the same point."""
 
     content: dict[str, Any]
     sharded_folder: str | None  # None for one file, which rank 0 writes
@@ -64,7 +64,7 @@ class Snapshot:
 
     @torch.no_grad()
     def are_finite(self, parameters: Collection[str]) -> bool:
-        """Whether this rank's copies of the weights of these plain names are. Their extremes take one pass."""
+        """Whether this rank's copies of the `parameters`, given by plain name, are free of NaN and infinity."""
         model = self.content["state"]["model"].items()
         weights = (local(weight) for name, weight in model if weight is not None and plain_name(name) in parameters)
         floats = (weight for weight in weights if type(weight) is Tensor and weight.is_floating_point())

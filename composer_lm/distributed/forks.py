@@ -9,9 +9,9 @@ from typing import Self
 
 
 class Forked:
-    """It has what the launcher uses of `subprocess.Popen`. `work` gives the exit status, or ends the process itself.
+    """A child that runs `work`, with the methods of `subprocess.Popen` that the launcher uses.
 
-    As in a new program, no signal has a handler at first.
+    `work` gives the exit status, or ends the process itself. As in a new program, no signal has a handler at first.
     """
 
     def __init__(self, work: Callable[[], int]) -> None:

@@ -97,7 +97,7 @@ def _start(command: Command, shared: dict[str, str], rank: int, report: IO[bytes
 
 
 def _prepare_rank(launcher: int) -> None:
-    """This covers the moments before a rank's own handlers and watchdog have started."""
+    """Ignore the terminal's signals and die with the launcher, until the rank's own handlers and watchdog start."""
     for number in _FROM_TERMINAL:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":

@@ -1,4 +1,4 @@
-"""Each step once in a service that cannot delete: which steps it has from an earlier attempt, and which it lacks."""
+"""Sending each step once to a tracker that cannot delete: which steps it has from an earlier attempt, and which not."""
 
 import json
 import math

@@ -22,7 +22,7 @@ class TensorBoard(Tracker):
     Args:
         log_dir: the files go to `<log_dir>/<run_name>`. Default: `tensorboard` in the run folder.
         flush_interval: the steps between two flushes.
-        rank_zero_only: always so.
+        rank_zero_only: only `true` is accepted, as rank 0 alone logs.
     """
 
     def __init__(

@@ -50,8 +50,8 @@ class MLflow(Tracker):
         ignore_metrics: patterns, with `*`, of metrics to leave out.
         ignore_hyperparameters: patterns of recipe keys to leave out of the parameters.
         timeout: the seconds that the end of the run waits for uploads.
-        rank_zero_only: always so.
-        resume: always so.
+        rank_zero_only: only `true` is accepted, as rank 0 alone logs.
+        resume: only `true` is accepted, as a resumed run always continues its MLflow run.
     """
 
     def __init__(
@@ -248,7 +248,7 @@ class MLflow(Tracker):
 
 
 def _retry_until(task: Callable[[], None], deadline: float) -> None:
-    """At the end of a run, there is no next upload to be the retry."""
+    """Retry while the server is overloaded or down. At the end of a run, no later upload would."""
     tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda error: _status(error) >= HTTPStatus.TOO_MANY_REQUESTS),
         wait=tenacity.wait_exponential(multiplier=0.1, max=2),

@@ -26,7 +26,7 @@ def last_values(file: Path, names: Collection[str]) -> dict[str, Any]:
 
 
 def _records(path: Path) -> Iterator[bytes]:
-    """Up to the first that a kill has cut short."""
+    """The file's records, up to the first that a kill has cut short."""
     with path.open("rb") as file:
         record, at = b"", _FILE_HEADER
         while block := file.read(_BLOCK):

@@ -52,7 +52,7 @@ class WandB(Tracker):
         log_code: upload composer-lm's source and the recipe's `code_paths`.
         log_artifacts: upload every checkpoint, so that `wandb:<run-id>[:alias]` names it.
         timeout: the seconds that the end of the run waits for uploads.
-        rank_zero_only: always so.
+        rank_zero_only: only `true` is accepted, as rank 0 alone logs.
         init_kwargs: further arguments of `wandb.init`.
     """
 

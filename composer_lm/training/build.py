@@ -53,7 +53,7 @@ from data_tools.common.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# The order in which the trainer's own callbacks hear of each event. The recipe's come between the two.
+# The order in which the trainer's own callbacks get each event. The recipe's callbacks come between the two tuples.
 BEFORE_THE_RECIPES: tuple[type, ...] = (
     sharding.HybridMesh,
     sharding.LateReduction,

@@ -36,7 +36,7 @@ class Components:
 
 
 def build_components(job: Job, device: str = "cpu") -> Components:
-    """Build those that need no model and write no file, and check the options of the others."""
+    """Build the components that need no model and write no file, and check the options of the others."""
     recipe, clock = job.recipe, job.clock
     warn_of_the_data(job)
     job.task.arguments(clock, network=None, tokenizer=None, teacher=None, settings=None, label_counts=None)

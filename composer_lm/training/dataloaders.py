@@ -62,7 +62,7 @@ def equal_microbatches(batch: Batch, rows: int) -> list[dict[str, Any]]:
 
 
 class FollowLoaders(Callback):
-    """Keeps Composer and the compiler up with the batch size, and has the evaluations' shards come early."""
+    """Updates Composer and the compiler when the batch size changes, and prefetches the evaluations' shards."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.shape, self.has_trained = job, 0, False

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 def build_evaluators(job: Job, device: str) -> dict[str, Evaluator]:
-    """Those of `eval_loader`, `evaluators` and `icl_tasks`, by the label that their metrics' names get."""
+    """The evaluators of `eval_loader`, `evaluators` and `icl_tasks`, by the label that prefixes their metrics."""
     subset = job.recipe.eval_subset_num_batches
     evaluators: dict[str, Evaluator] = {}
     for loader, data in job.evals:
@@ -53,7 +53,7 @@ def build_evaluators(job: Job, device: str) -> dict[str, Evaluator]:
 
 
 def _has_another_order_than_released(job: Job, data: Mixture) -> bool:
-    """Then a part of the data is other rows than a released run scored, and the two scores do not compare."""
+    """If so, a subset of the data holds other rows than in the first release, and the two scores do not compare."""
     pieces = data.pieces_scored(job.clock.seq_len)
     return len(data.sources) > 1 or not data.passes(pieces, data.rows * pieces)[0].is_whole
 
@@ -118,7 +118,7 @@ class Evaluation(Callback):
                 )
 
     def eval_before_all(self, state: State, logger: Logger) -> None:
-        """So that no callback takes an earlier step's score for this one's."""
+        """Reset every metric, so that no callback takes an earlier step's score for this one's."""
         for label in self.evaluators:
             for metric in state.eval_metrics[label].values():
                 metric.reset()
@@ -162,7 +162,7 @@ def score_test_split(
     after_batch: Callable[[], None],
     wait: Callable[[Callable[[], bool]], None] | None = None,
 ) -> None:
-    """Score it with the checkpoint's weights, or else the last ones. That changes the model, so no save may follow."""
+    """Use the checkpoint's weights, or else the last ones. That changes the model, so no save may follow."""
     assert job.test
     model = unwrapped(state.model)
     if checkpoint:

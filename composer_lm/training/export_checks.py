@@ -42,7 +42,7 @@ def _calls_for_a_trial(job: Job, network: Any) -> bool:
 
 
 def _failure_of_a_trial(network: Any, tokenizer: Any) -> str | None:
-    """Export a copy. Weights that start at zero would hide whatever comes before them, so there they do not."""
+    """Export a copy. Its all-zero weights are made random, as they would hide the layers before them."""
     quiet = logging.getLogger(write_checked.__module__)
     with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), torch.no_grad():
         try:

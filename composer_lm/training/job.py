@@ -126,7 +126,7 @@ class Job(Layout):
 
     @property
     def _implied_task(self) -> str:
-        """The model's own, which a recipe is saved without, unless it has options."""
+        """The task that the model implies. A saved recipe leaves it out, unless it has options."""
         return implied_task(self.labels, self.recipe.distillation is not None)
 
     def changes_since(self, saved: dict[str, Any]) -> list[Change]:

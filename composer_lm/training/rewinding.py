@@ -60,7 +60,7 @@ class Rewinder:
         return checkpoint.record
 
     def _earliest_step(self) -> int:
-        """Retention keeps nothing from before the last rewind. Before `resume_from`, that key would count as new."""
+        """The limit of a rewind: retention keeps nothing before the last one, and `resume_from` would act again."""
         resumed, rewinds = self.checkpointer.job.recipe.resume_from or "", self.checkpointer.order.order.rewinds
         return max(int(resumed) if resumed.isdigit() else 0, rewinds[-1].first - 1 if rewinds else 0)
 

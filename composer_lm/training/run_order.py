@@ -96,13 +96,13 @@ class RunOrder:
         }
 
     def _steps_of(self, skip: Skip) -> list[int]:
-        """A rewind before it has brought it forward."""
+        """The steps that a skip applies to. An earlier rewind moves them before those that the recipe names."""
         first = self.order.clock.steps_for(skip.position + 1)
         return [first, first + skip.last - skip.first]
 
 
 def streams_read_again(job: Job, record: Record, recipe: dict[str, Any]) -> list[str]:
-    """Where the job's data is that of the run which saved `record`."""
+    """The locations of the job's streams that the run which saved `record` has read already."""
     saved = record.order or _first_release_order(job, record, recipe)
     if not (saved and saved["streams"]):
         return [str(source.root) for source in job.train.sources if record.data == job.train.fingerprint]
@@ -114,7 +114,7 @@ def streams_read_again(job: Job, record: Record, recipe: dict[str, Any]) -> list
 def _first_release_order(job: Job, record: Record, recipe: dict[str, Any]) -> Saved | None:
     """What a checkpoint without an `order` would have saved. None if the job has other data.
 
-    A plain dataset was read as it is today, but for being shuffled whole at any size.
+    The first release read a plain dataset in the same order, except that it shuffled it whole at any size.
     """
     dataset, clock = recipe["train_loader"]["dataset"], job.clock
     saved: Saved = {"rows_per_epoch": clock.rows_per_epoch, "batch_changes": [], "mixes": [[0, ["1"]]], "skips": []}
@@ -142,7 +142,7 @@ def _streams_read(saved: Saved, step: int) -> set[int]:
 
 
 def _match_streams(train: Mixture, saved: Saved, step: int) -> dict[int, int]:
-    """The number that each saved stream has today. It is known by its content, so it may be renamed or moved."""
+    """Each saved stream's index -> its index in `train`. They match by content, so one may be renamed or moved."""
     places: dict[int, int] = {}
     names = _names(train)
     for needs_name in (True, False):
@@ -200,7 +200,7 @@ def _check_batch_sizes(job: Job, saved: Saved, step: int) -> None:
 
 
 def _kept_skips(job: Job, saved: Saved, places: dict[int, int], streams: int, step: int) -> tuple[Skip, ...]:
-    """Those that are done, those of rewinds, and those that a rewind has moved. The others are made anew."""
+    """The saved skips that are done, are a rewind's, or were moved by one. The recipe gives the others anew."""
     olds, asked, kept = {new: old for old, new in places.items()}, job.recipe.skip_batches, []
     has_rewound = any(skip["spike_step"] is not None for skip in saved["skips"])
     for entry in saved["skips"]:
@@ -220,4 +220,5 @@ def _kept_skips(job: Job, saved: Saved, places: dict[int, int], streams: int, st
 
 
 def _listed_skips(skips: Iterable[Skip]) -> list[list[int]]:
+    """The skips that come from `skip_batches` and not from a rewind, as that key writes them."""
     return [[skip.first, skip.last] for skip in skips if skip.spike_step is None]

@@ -29,7 +29,7 @@ _SORTED_TOGETHER = 32  # microbatches
 
 
 class TaskRun(Callback, Run):
-    """Calls the task's `begin_run` and `prepare_batch`, and logs its tallies. `leave_if_asked` is for all ranks."""
+    """Calls the task's `begin_run` and `prepare_batch`, and logs its tallies. `leave_if_asked` is a collective."""
 
     def __init__(self, job: Job, task: Task, order: DataOrder, leave_if_asked: Callable[[], None]) -> None:
         self.job, self.task, self.order, self.leave_if_asked = job, task, order, leave_if_asked

@@ -58,7 +58,7 @@ def _rejected(job: Job, row: dict[str, Any]) -> str:
 
 
 def _order_of_the_run(job: Job) -> DataOrder:
-    """A run that has begun may have been rewound, or have an earlier release's order."""
+    """The order that training would use. A run that has begun may have rewound, or have an earlier release's."""
     recipe, summary = job.recipe, {}
     if folder := _own_checkpoint(recipe, "last"):
         if recipe.resume_from and recipe.resume_from != _saved_recipe(folder)["resume_from"]:

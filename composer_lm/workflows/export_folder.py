@@ -59,7 +59,7 @@ class ExportFolder:
 
     @property
     def holds_an_export(self) -> bool:
-        """Whether there is a whole one to lose."""
+        """Whether the folder holds a complete export, which a new one would replace."""
         return (self.manifest or {}).get("is_complete", True) and not self.ours.isdisjoint(_CONFIGS)
 
     def is_from(self, source: Store, run_name: str) -> bool:
@@ -119,7 +119,7 @@ class ExportFolder:
             os.replace(staged / name, target.path)
 
     def _of_first_release(self) -> set[str]:
-        """It wrote no manifest. Its card says whether the export is an adapter, and it never left both kinds."""
+        """The files of a first-release export, which has no manifest. Its card says whether it is an adapter."""
         if ", exported by composer-lm." not in self.card:
             return set()
         is_adapter = "A LoRA adapter, exported" in self.card
@@ -141,7 +141,7 @@ class ExportFolder:
         return {"bytes": size, "xxh3_128": xxhash.xxh3_128_hexdigest(file.read())}
 
     def _tag(self, source: Store) -> str:
-        """A hash, as an export is shared. It is of a relative path, so that both folders can be moved together."""
+        """The source's path, hashed since exports are shared, and relative so that both folders can move together."""
         is_local = not (source.is_remote or self.store.is_remote)
         place = os.path.relpath(source.place, self.store.place) if is_local else source.place
         return xxhash.xxh64_hexdigest(os.fsencode(place))

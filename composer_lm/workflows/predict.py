@@ -76,7 +76,7 @@ def _survey(corpus: Corpus, is_csv: bool) -> tuple[int, int, list[str]]:
 
 
 def _check_width(trained: Trained, name: str, width: int) -> None:
-    """A model from elsewhere does not say which it takes."""
+    """Refuse single texts for a classifier of pairs, and the reverse. A model from elsewhere may not say its kind."""
     takes_pairs = trained.network.options.text_pairs
     if takes_pairs and width == 1:
         raise InputError(

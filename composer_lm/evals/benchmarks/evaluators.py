@@ -75,7 +75,7 @@ class _ComputedScore(Metric):
 
 
 def benchmark_evaluators(benchmarks: Sequence[Benchmark], device: str, interval: str | None) -> dict[str, Evaluator]:
-    """By their labels. The mean comes last."""
+    """An evaluator for each benchmark, by its label, and last one for their mean."""
     each = [BenchmarkEvaluator(benchmark, device) for benchmark in benchmarks]
     evaluators: dict[str, Evaluator] = {evaluator.benchmark.label: evaluator for evaluator in each}
     if each:

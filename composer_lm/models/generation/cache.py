@@ -18,7 +18,7 @@ class BatchCache:
     """Serves any network whose attention is `Documents.attend`, and knows its layers by the order of their calls.
 
     Each layer has (keys or values, sequence, head, column, feature). All prompts end at the same column, so each step
-    writes one column. The sequences that go on are always the first ones.
+    writes one column. The sequences that continue are always the first ones.
     """
 
     def __init__(self, network: Network, lengths: Sequence[int], new_tokens: int) -> None:

@@ -40,7 +40,7 @@ def sample(
 def continuation(
     network: Network, prompt: list[int], choose: Callable[[Tensor], int], bos: int | None
 ) -> Iterator[int]:
-    """Tokens without end. Each takes one pass."""
+    """The endless stream of tokens that follow the prompt. Each takes one forward pass."""
     text, context, device = list(prompt), network.max_seq_len, next(network.parameters()).device
     cache, room, unread = network.new_cache(), context, fit_to_context(text, context, bos)
     while True:

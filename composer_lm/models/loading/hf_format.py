@@ -17,7 +17,7 @@ from data_tools.common.storage import Store, is_url
 from data_tools.tokenizing.tokenizer import load_tokenizer, vocab_size
 
 _ADAPTER = "adapter_config.json"
-ISOLATED = "isolated_documents.txt"  # in an export, it says that the model was trained so
+ISOLATED = "isolated_documents.txt"  # marks the export of a model that was trained with documents kept apart
 
 
 def is_hf_format(location: str) -> bool:

@@ -16,7 +16,7 @@ from data_tools.common.errors import InputError, did_you_mean
 
 
 def check_recipes(ladder: Ladder) -> None:
-    """What needs no torch."""
+    """Check each size's recipe, as far as that needs no torch."""
     for size in ladder.file.sizes:
         with _blaming(ladder, size):
             recipe = _recipe(ladder, size)
@@ -86,7 +86,7 @@ def _recipe(ladder: Ladder, size: str, budget: str = "1000000000ba") -> Recipe:
 
 @contextmanager
 def _blaming(ladder: Ladder, size: str) -> Iterator[None]:
-    """A recipe takes the settings for overrides, and would send the reader to the command line."""
+    """Point an error at the size in the ladder's file. Its settings are overrides, which blame the command line."""
     try:
         yield
     except InputError as error:

@@ -50,7 +50,7 @@ def _probes(sweep: Sweep) -> list[Settings]:
 
 @contextmanager
 def _blaming(sweep: Sweep, settings: Settings) -> Iterator[None]:
-    """A recipe takes the settings for overrides, and would send the reader to the command line."""
+    """Point an error at the sweep's file. Its settings are overrides, which would blame the command line."""
     try:
         yield
     except InputError as error:
