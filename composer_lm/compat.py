@@ -321,6 +321,11 @@ def remember_composers_commit() -> None:
     collect_env.get_composer_commit_hash = cache(collect_env.get_composer_commit_hash)
 
 
+def without_integrations(state: Any) -> None:
+    """Before a save, Composer imports peft and transformers' models, to ask if ours is its own `HuggingFaceModel`."""
+    state._get_integrations_state_dict = dict
+
+
 def evaluate_step(trainer: Any) -> None:
     """Do the evaluation that ends a step, with its events. `Trainer.eval` sends others, which callbacks ignore."""
     from composer import Event

@@ -11,6 +11,7 @@ from composer_lm.cli.arguments import parse
 from composer_lm.distributed.launcher import report_file
 from composer_lm.distributed.signals import start_watchdog
 from composer_lm.distributed.world import World
+from composer_lm.lazy_packages import import_lazily
 from data_tools import convert
 from data_tools.common.console import exit_status, print_traceback, show_notes
 
@@ -50,6 +51,7 @@ def run(argv: list[str] | None = None) -> NoReturn:
     elif words[:1] in (["convert"], ["tokenizer"]):
         convert.do_without_torch()
     quieten_libraries()
+    import_lazily()
     try:
         status = main(argv)
     except Exception as error:

@@ -185,6 +185,7 @@ def build_trainer(
     if recipe.component("optimizer").is_built_in:  # a user's optimizer may need a closure
         compat.step_without_closure(trainer)
     state = trainer.state
+    compat.without_integrations(state)
     train.position = lambda: (state.timestamp.epoch.value, state.timestamp.batch_in_epoch.value)
     rewind = next((callback for callback in components.callbacks if isinstance(callback, Rewind)), None)
     rewinder = Rewinder(rewind, trainer, recorder, checkpointer) if rewind and checkpointer else None

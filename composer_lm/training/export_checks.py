@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from composer_lm.distributed.collectives import Ranks
-from composer_lm.models.loading.exports import write_checked
 from composer_lm.training.job import Job
 from data_tools.common.errors import InputError
 
@@ -43,6 +42,8 @@ def _calls_for_a_trial(job: Job, network: Any) -> bool:
 
 def _failure_of_a_trial(network: Any, tokenizer: Any) -> str | None:
     """Export a copy. Its all-zero weights are made random, as they would hide the layers before them."""
+    from composer_lm.models.loading.exports import write_checked  # it imports transformers' models
+
     quiet = logging.getLogger(write_checked.__module__)
     with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), torch.no_grad():
         try:
