@@ -152,9 +152,11 @@ class Corpus:
         options = self.options
         if file.format not in _ROW_READERS and options.label_field:
             options.check_they_apply([file.format])
-        if file.format in _TEXT_FORMATS and not (options.format or file.span) and (found := recognise(file.head())):
-            cause = f"it is {DESCRIPTIONS.get(found, found)}, in spite of its name"
-            return iter([("line 1", BadRecord("line 1", cause, "Correct its suffix, save it as text"))])
+        if file.format in _TEXT_FORMATS and not (options.format or file.span):
+            file = replace(file, known_head=file.head())  # its reader needs it too, to find the encoding
+            if found := recognise(file.head()):
+                cause = f"it is {DESCRIPTIONS.get(found, found)}, in spite of its name"
+                return iter([("line 1", BadRecord("line 1", cause, "Correct its suffix, save it as text"))])
         if file.format == "text":
             return ((f"line {line}", record) for line, record in text_records_with_lines(file, options))
         if file.format == "html":

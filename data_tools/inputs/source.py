@@ -23,6 +23,7 @@ from data_tools.common.seekable import SeekableFile
 from data_tools.common.storage import PATIENT, Store, is_url
 
 BLOCK = 2**18
+_HEAD_BYTES = 2**14
 COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)  # what decompressing may raise
 # By a file's first bytes, since pipes have no names, and browsers decompress a .gz without renaming it.
@@ -58,6 +59,7 @@ class Source:
     opener: Callable[[], Any] | None = None  # of a file that is in an archive, or in memory
     is_in_folder: bool = False  # or else the user has named it
     base: str = field(default_factory=os.getcwd)  # the folder that a relative name starts from, also on a worker
+    known_head: bytes | None = field(default=None, repr=False)  # what `head()` gives, if it has been read
 
     @property
     def store(self) -> Store:
@@ -116,7 +118,9 @@ class Source:
         with self.open_stored(metered=False) as file:
             return _decompressor(file.peek(10)) is not None
 
-    def head(self, size: int = 2**14) -> bytes:
+    def head(self, size: int = _HEAD_BYTES) -> bytes:
+        if self.known_head is not None and size <= _HEAD_BYTES:
+            return self.known_head[:size]
         with self.open(metered=False) as file:
             return file.read(size)
 
