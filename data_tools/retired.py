@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,10 @@ from data_tools.inputs.corpus import Corpus
 from data_tools.inputs.options import ReadOptions
 from data_tools.inputs.plain_text import text_records_with_lines
 from data_tools.inputs.source import Source
+from data_tools.output.assembly import write_batches
 from data_tools.output.journal import Journal, Tally
 from data_tools.output.labelled_rows import pack_labelled
-from data_tools.output.packing import PackedShard, pack
+from data_tools.output.packing import PackedShard, RowLayout
 from data_tools.output.writing import add_shard, write_shards
 from data_tools.tokenizing.batches import Batch
 from data_tools.tokenizing.customizing import Customization
@@ -122,8 +124,10 @@ class SplitsWriter:
 
     def write(self, batches: Iterable[Any]) -> dict[str, Any]:
         self._journal.write(self._out)
-        shards = pack(batches, self._journal, self._seq_len, self._info)
-        return write_shards(shards, self._out, self._journal, self._seq_len)
+        first = list(islice(rest := iter(batches), 1))
+        with_flags = any(batch.flags is not None for batch in first)
+        layout = RowLayout.of(self._journal.settings, self._seq_len, self._info, "dialogue", with_flags)
+        return write_batches(chain(first, rest), self._out, self._journal, layout)
 
 
 def write_shard(rows: Rows, folder: Path) -> Entry:

@@ -11,10 +11,11 @@ from operator import attrgetter
 
 from data_tools.common.mds import Entry
 from data_tools.common.storage import Store
-from data_tools.common.workers import Pool
+from data_tools.common.workers import Pool, Workers
 from data_tools.output.journal import Journal, Tally
+from data_tools.output.manifest import Split
 from data_tools.output.packing import LaidOut, RowLayout
-from data_tools.output.writing import store_rows
+from data_tools.output.writing import finish_splits, store_rows
 from data_tools.tokenizing.encoding import Encoded
 from data_tools.tokenizing.jobs import Job
 
@@ -42,19 +43,24 @@ class Assembler:
     def assemble(self, encoded: Iterable[tuple[Job, Future[dict[str, Encoded]]]]) -> None:
         for job, future in encoded:
             for split in job.splits:
-                self._add(job, future, split)
+                self.add(future, split, job.number)
+        self.finish()
+
+    def finish(self) -> None:
+        """Write each split's last shard, and wait until all are stored."""
         for split, tally in self._tallies.items():
             self._store(split, tally)
         while self._storing:
             self._record()
         self._journal.tallies = self._tallies
 
-    def _add(self, job: Job, encoded: Future[dict[str, Encoded]], split: str) -> None:
+    def add(self, encoded: Future[dict[str, Encoded]] | dict[str, Encoded], split: str, job: int | None = None) -> None:
+        """Append one split's ids. Without the number of their `job`, they count as that split's next batch."""
         before, capacity = self._tallies.get(split, Tally()), self._layout.shard_rows * self._layout.seq_len
         laid_out = self._pool.then(_lay_out, encoded, split, replace(before, lengths={}), self._layout)
         after = self._pool.then(attrgetter("tally"), laid_out).result()
         lengths = dict(Counter(before.lengths) + Counter(after.lengths))
-        self._tallies[split] = replace(after, batches=job.number + 1, lengths=lengths)
+        self._tallies[split] = replace(after, batches=after.batches if job is None else job + 1, lengths=lengths)
         start = max(0, self._written[split] - before.position)  # what an earlier run wrote of this job
         while start < after.position - before.position:
             shard = self._next.setdefault(split, _Shard(0))
@@ -79,6 +85,16 @@ class Assembler:
     def _record(self) -> None:
         split, stored, tally = self._storing.popleft()
         self._journal.record(self._out, split, stored.result(), tally)
+
+
+def write_batches(batches: Iterable[Encoded], out: Store, journal: Journal, layout: RowLayout) -> dict[str, Split]:
+    """Pack and write tokenized batches in this process, after the journal's shards, and sum up each split."""
+    with Workers(1).pool(None, 1) as pool:
+        assembler = Assembler(pool, out, journal, layout)
+        for batch in batches:
+            assembler.add({batch.split: batch}, batch.split)
+        assembler.finish()
+    return finish_splits(out, journal, layout.seq_len)
 
 
 def _lay_out(encoded: dict[str, Encoded], split: str, before: Tally, layout: RowLayout) -> LaidOut:

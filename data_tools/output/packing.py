@@ -1,6 +1,6 @@
 """The pack stage: cuts token ids into rows of one length, a shard at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 
 from data_tools.common.mds import Rows
 from data_tools.output import shards
-from data_tools.output.journal import Journal, Tally
+from data_tools.output.journal import Tally
 from data_tools.output.manifest import TokenizerInfo
 from data_tools.tokenizing.dialogues import STARTS_DOCUMENT
 from data_tools.tokenizing.encoding import Encoded
@@ -21,7 +21,7 @@ _HEADER_BYTES = 256
 
 class PackedShard(NamedTuple):
     split: str
-    rows: Rows  # empty if a split ends exactly with its last shard, and only the tally is left to record
+    rows: Rows
     tally: Tally  # of the batches that lie wholly in this shard and those before it
 
 
@@ -83,25 +83,6 @@ class RowLayout:
             return rows
         chosen = {name: column[::2] for name, column in rows.items()}
         return chosen | {f"rejected_{name}": column[1::2] for name, column in rows.items()}
-
-
-def pack(
-    batches: Iterable[Encoded], journal: Journal, seq_len: int, info: TokenizerInfo, kind: str = "dialogue"
-) -> Iterator[PackedShard]:
-    """Fill shards in this process, after the journal's. The batches start with the first that those lack in full."""
-    tallies, packers = dict(journal.tallies), dict[str, Packer]()
-    written = {split: journal.rows(split) for split in journal.shards}
-    for batch in batches:
-        split, layout = batch.split, RowLayout.of(journal.settings, seq_len, info, kind, batch.flags is not None)
-        if split not in packers:
-            packers[split] = layout.packer(layout.shard_rows)
-        before = tallies.get(split, Tally())
-        ids, flags, tallies[split] = layout.lay_out(batch, before)
-        skip = max(0, written.get(split, 0) * layout.row_ids - before.position)  # what an earlier run wrote of this
-        for rows in packers[split].add(ids[skip:], None if flags is None else flags[skip:]):
-            yield PackedShard(split, layout.finished(rows), before)
-    for split, packer in packers.items():
-        yield PackedShard(split, layout.finished(next(packer.finish(), {})), tallies[split])
 
 
 def align_dialogues(

@@ -28,9 +28,7 @@ def write_shards(shards: Iterable[PackedShard], out: Store, journal: Journal, se
 
 def add_shard(shard: PackedShard, out: Store, journal: Journal) -> None:
     split, rows, tally = shard
-    if rows:
-        journal.record(out, split, store_rows(rows, out / split, len(journal.shards.get(split, []))), tally)
-    journal.tallies[split] = tally
+    journal.record(out, split, store_rows(rows, out / split, len(journal.shards.get(split, []))), tally)
 
 
 def store_rows(rows: Rows, folder: Store, number: int) -> Entry:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,12 @@ from data_tools.filters.findings import Findings
 from data_tools.inputs.fields import records_of
 from data_tools.inputs.options import ReadOptions
 from data_tools.inputs.rows import BadRecord
+from data_tools.output.assembly import write_batches
 from data_tools.output.destination import Destination
 from data_tools.output.journal import Journal
 from data_tools.output.manifest import Manifest, describe_tokenizer
 from data_tools.output.notes import report_dialogues
-from data_tools.output.packing import PADDING, pack
-from data_tools.output.writing import write_shards
+from data_tools.output.packing import RowLayout
 from data_tools.tokenizing.checks import TextChecks
 from data_tools.tokenizing.dialogues import SCORED, Dialogue, DialogueEncoder
 from data_tools.tokenizing.encoding import Encoded
@@ -33,6 +34,8 @@ from data_tools.tokenizing.engines import REFERENCE
 from data_tools.tokenizing.tokenizer import token_dtype, vocab_size
 
 log = logging.getLogger(__name__)
+
+_EXAMPLES_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -57,21 +60,12 @@ class Examples:
         destination, journal = Destination(str(out)), Journal({}, info.fingerprint, REFERENCE)
         destination.begin(journal)
         tokenizer.save_pretrained(out / "tokenizer")
-        tokens = 0
-
-        def batches() -> Iterator[Encoded]:
-            nonlocal tokens
-            for ids, flags, size in self._fitted(self._dialogues(tokenizer), seq_len):
-                tokens += len(ids)
-                room = (0, 0 if self.packed else seq_len - len(ids))
-                ids = np.pad(ids, room, constant_values=info.eos_id)
-                flags = np.pad(flags, room, constant_values=PADDING)
-                yield Encoded("train", ids, flags, np.array([len(ids)]), size)
-
-        splits = write_shards(pack(batches(), journal, seq_len, info), destination.store, journal, seq_len)
+        layout = RowLayout.of({"no_packing": not self.packed}, seq_len, info, "dialogue", with_flags=True)
+        batches = _batches(self._fitted(self._dialogues(tokenizer), seq_len))
+        splits = write_batches(batches, destination.store, journal, layout)
         if not splits:
             raise InputError(f"No example of {self._name} has a response within {seq_len} tokens. Raise max_seq_len.")
-        splits["train"] = replace(splits["train"], tokens=tokens, document_tokens={})  # it has counted the padding
+        splits["train"] = replace(splits["train"], document_tokens={})  # as in the caches of earlier releases
         destination.finish(Manifest(seq_len, token_dtype(info.vocab_size), info, splits, {}, kind="dialogue"))
 
     @property
@@ -157,3 +151,9 @@ class Examples:
         except Exception as error:  # the library passes on whatever its HTTP client and file readers raise
             cause = str(error.__cause__ or error).rstrip(".")
             raise InputError(f"Cannot load {self._name}: {cause}. Check hf_name, hf_kwargs and split.") from None
+
+
+def _batches(dialogues: Iterator[Dialogue]) -> Iterator[Encoded]:
+    while some := list(islice(dialogues, _EXAMPLES_AT_ONCE)):
+        ids, flags, sizes = zip(*some, strict=True)
+        yield Encoded("train", np.concatenate(ids), np.concatenate(flags), np.cumsum(list(map(len, ids))), sum(sizes))
