@@ -1,32 +1,27 @@
 """A recipe file, those that it extends and `key=value` overrides, merged into one checked `Recipe`."""
 
-import ast
 import importlib.util
 import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from composer_lm.recipe import limits
 from composer_lm.recipe.components import describe_crash
 from composer_lm.recipe.foundry.translation import from_foundry
+from composer_lm.recipe.overrides import Tree, parse_overrides, with_settings
 from composer_lm.recipe.places import Place
 from composer_lm.recipe.schema import Recipe
-from composer_lm.recipe.yaml_files import dotted, read_yaml, walk
+from composer_lm.recipe.yaml_files import dotted, read_yaml
 from composer_lm.registry import COLLECTIONS, NAMED
 from data_tools.common.errors import InputError, did_you_mean
-from data_tools.common.secrets import without_secrets
 
-Tree = dict[str, Any]
-_COMMAND_LINE = Place("", {"": "command line"})
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the shipped recipes inside the package, and a checkout beside it.
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
@@ -159,101 +154,13 @@ def _section(tree: Tree, key: str) -> Tree:
 
 
 def _with_overrides(tree: Tree, overrides: Sequence[str], origins: dict[str, str]) -> Tree:
-    if len(overrides) > limits.OVERRIDES:
-        raise _COMMAND_LINE.error(f"the overrides are over the limit of {limits.OVERRIDES:,}. Put them in a recipe.")
-    budget = limits.Budget()
-    parsed = (_parse_override(override, budget) for override in overrides)
-    settings = _with_dots(list(parsed), tree)
+    settings = parse_overrides(overrides, tree)
     # Renamed sections are emptied first, so that options typed before the new name are kept.
     names = {key.removesuffix(".name"): {"name": value} for key, value in settings if key.endswith(".name")}
-    changed = _without_renamed(tree, names)
-    for key, value in settings:
-        section, _, name = key.partition(".")
-        if section in COLLECTIONS and name and "." not in name and value is None:
-            changed = changed | {section: _without_component(_section(changed, section), name, key)}
-        else:
-            changed = _with_value(changed, key.split("."), value, _COMMAND_LINE)
-        _note_origins(key, value, origins)
+    changed = with_settings(_without_renamed(tree, names), settings, origins)
     limits.Budget().spend_on(changed, Place("", origins))
     _refuse_unused_variables(tree, changed, origins)
     return changed
-
-
-def _with_dots(settings: list[tuple[str, Any]], tree: Tree) -> list[tuple[str, Any]]:
-    """Read `model__n_layers` as `model.n_layers`, as a shell variable's name can have no dot.
-
-    No top-level key has a double underscore, so a key with a dot is left as it is. So is a name that the recipe has.
-    """
-
-    def undone(key: str) -> str:
-        section: Any = tree
-        names, words = [], key.split("__")
-        if "." in key or not all(words) or words[0] not in Recipe.model_fields:
-            return key
-        if len(words) > limits.DEPTH:
-            raise _COMMAND_LINE.error(f"a key is nested beyond the limit of {limits.DEPTH} levels. Shorten it.")
-        while words:
-            if isinstance(section, list):
-                section = {str(index): item for index, item in enumerate(section)}
-            known = section if isinstance(section, dict) else {}
-            count = next((n for n in range(len(words), 1, -1) if "__".join(words[:n]) in known), 1)
-            names.append("__".join(words[:count]))
-            section, words = known.get(names[-1]), words[count:]
-        return ".".join(names)
-
-    return [(undone(key), value) for key, value in settings]
-
-
-def _note_origins(key: str, value: Any, origins: dict[str, str]) -> None:
-    place = _COMMAND_LINE
-    for name in key.split("."):
-        place /= name
-        origins.setdefault(place.key, place.origin)  # a section that the override brings into being
-    origins |= {part.key: part.origin for part in (place, *place.below(value))}
-
-
-def _parse_override(override: str, budget: limits.Budget) -> tuple[str, Any]:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not (equals and all(key.split("."))):
-        raise _COMMAND_LINE.error(f"'{override}' is not an override. Write key=value, as in max_duration=100ba.")
-    place = _COMMAND_LINE / dotted(key)
-    if key == "extends":
-        raise place.error("only a file can extend another. Give that recipe in place of this one.")
-    if not text:  # most often a shell variable that is not set
-        raise place.error(f"there is no value after the '='. Give one, or write {key}=null.")
-    if "None" in text:  # as `wandb agent` prints null, and as YAML would read a word
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            text = json.dumps(ast.literal_eval(text), ensure_ascii=False)
-    try:
-        if node := yaml.compose(text, yaml.SafeLoader):
-            list(walk(node, place, budget, depth=len(place.key.split("."))))
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError):
-        shown = without_secrets({key.rpartition(".")[2]: text}).popitem()[1]
-        raise place.error(f"'{shown}' is not a YAML value. Check its brackets, braces and quotes.") from None
-    return place.key, parsed["value"]
-
-
-def _with_value(section: Any, path: list[str], value: Any, place: Place) -> Any:
-    """A copy of `section` with `value` at `path`."""
-    if not path:
-        return value
-    name, *rest = path
-    if section is None or isinstance(section, dict):
-        section = section or {}
-        return section | {name: _with_value(section.get(name), rest, value, place / name)}
-    if not isinstance(section, list):
-        raise (place / name).error(f"{place.key} is a single value, without parts. Set it whole: {place.key}=...")
-    if name not in map(str, range(len(section))):
-        raise (place / name).error(f"{place.key} is a list of {len(section)}. Number an item from 0, or set it whole.")
-    return [_with_value(item, rest, value, place / i) if i == int(name) else item for i, item in enumerate(section)]
-
-
-def _without_component(components: Tree, name: str, key: str) -> Tree:
-    if name not in components:
-        fix = did_you_mean(name, map(str, components)) if components else "Leave this override out."
-        raise (_COMMAND_LINE / key).error(f"null removes it, but the recipe has none. {fix} To add it: {key}={{}}")
-    return {other: options for other, options in components.items() if other != name}
 
 
 def _refuse_unused_variables(before: Tree, after: Tree, origins: dict[str, str]) -> None:
