@@ -59,9 +59,10 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
         cluster = stack.enter_context(cluster_at(options.scheduler)) if options.scheduler else None
         finished = None if options.overwrite else destination.earlier_conversion()
         earlier = None if options.overwrite else finished or destination.journal
-        corpus = _find(options, read_options, destination, scratch, bool(reuse.kept_settings(earlier)))
+        inherited = reuse.first_release_settings(earlier)
+        corpus = _find_corpus(options, read_options, destination, scratch, as_first_release=bool(inherited))
         curation = curation_of(options, scratch)
-        settings = settings_of(options, corpus, curation) | reuse.kept_settings(earlier)
+        settings = settings_of(options, corpus, curation) | inherited
         if earlier:  # before the survey, which can take long
             reuse.require_same_settings(destination, earlier, settings)
         maker = TokenizerMaker(options.tokenizer or options.tokenizer_like or "", not options.tokenizer, customization)
@@ -102,7 +103,7 @@ def convert(inputs: Sequence[str], out: str, **flags: Any) -> Manifest:
             return finished
 
         tokenizer = preparer.make_tokenizer(survey)
-        if survey.kind in ("dialogue", "preference"):
+        if survey.has_dialogues:
             readers.call(show_first_dialogue, survey.kept, tokenizer, rules)
         return Sharder(survey, tokenizer, settings, rules, destination, cluster or local).write(scratch)
 
@@ -113,8 +114,8 @@ convert.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 )
 
 
-def _find(
-    options: ConvertOptions, reading: ReadOptions, destination: Destination, scratch: Path, as_first: bool
+def _find_corpus(
+    options: ConvertOptions, reading: ReadOptions, destination: Destination, scratch: Path, as_first_release: bool
 ) -> Corpus:
     rejects = Path(options.rejects or "").expanduser()
 
@@ -122,7 +123,7 @@ def _find(
         return destination.owns(path) or (path.name == rejects.name and path.resolve() == rejects.resolve())
 
     by_split = {"train": options.inputs, "val": options.val or [], "test": options.test or []}
-    return Corpus.find(by_split, reading, is_output, scratch, as_first)
+    return Corpus.find(by_split, reading, is_output, scratch, as_first_release)
 
 
 def _shares_files(cluster: Cluster, corpus: Corpus, work: Work) -> bool:

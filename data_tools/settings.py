@@ -66,7 +66,7 @@ def encoding_rules(settings: dict[str, Any]) -> EncodingRules:
 def check_flags_apply(options: ConvertOptions, survey: Survey) -> None:
     given = {"--too-long": options.too_long, "--pair-format": options.pair_format != "auto"}
     for flag, is_given in (given | {"--no-packing": options.no_packing}).items():
-        if is_given and survey.kind not in ("dialogue", "preference"):
+        if is_given and not survey.has_dialogues:
             raise InputError(f"{flag} is for pairs and chats, and the input holds none. Leave it out.")
     if survey.kind == "preference" and options.too_long == "split":
         raise InputError("A preference pair cannot be split over rows. Give --too-long drop or truncate.")

@@ -39,6 +39,11 @@ class ShardIndex:
 read_index = lru_cache(1)(ShardIndex)  # finding a split looks at its index several times
 
 
+def stored_name(shard: Entry) -> str:
+    """The shard's file at the origin, where it may be compressed."""
+    return (shard["zip_data"] or shard["raw_data"])["basename"]
+
+
 class Spans:
     """Finds the part, such as a shard or a stream, in which a row lies."""
 

@@ -17,10 +17,10 @@ from composer_lm import compat
 from composer_lm.data.cache import ShardCache
 from composer_lm.data.epoch_order import Shuffling
 from composer_lm.data.foundry.shards import read_unpacked
-from composer_lm.data.index import Spans
+from composer_lm.data.index import Spans, stored_name
 from composer_lm.data.mixture import Mixture
 from composer_lm.data.shard_file import ShardFile, WrongShard
-from composer_lm.data.source import Source, stored_name
+from composer_lm.data.source import Source
 from composer_lm.recipe.durations import Clock
 from data_tools.common.errors import InputError
 from data_tools.common.mds import Entry

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from composer_lm.data.foundry.shards import describe_foreign, find_foreign
-from composer_lm.data.index import ShardIndex, read_index
+from composer_lm.data.index import ShardIndex, read_index, stored_name
 from data_tools.common.errors import InputError, did_you_mean
 from data_tools.common.storage import Store
 from data_tools.output.manifest import Manifest
@@ -141,11 +141,6 @@ class Source:
                 f"{self.root} was made with another tokenizer ({self.manifest.tokenizer.name}) than {owner}, so its "
                 "ids mean other things. Convert the corpus again, with --tokenizer naming that one's folder or name."
             )
-
-
-def stored_name(shard: dict[str, Any]) -> str:
-    """The shard's file at the origin, where it may be compressed."""
-    return (shard["zip_data"] or shard["raw_data"])["basename"]
 
 
 def _versions(origin: Store, index: bytes) -> dict[str, str]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from composer_lm.recipe.secrets import without_secrets
 from data_tools.common.errors import InputError, did_you_mean
+from data_tools.common.secrets import without_secrets
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,8 @@ class Comparison:
         if self.metrics and not self.is_ranked:
             yield f"It is not known which way {self.metrics[0]} is better, so nothing is ranked. Give --mode."
         for run in (run for each in self.experiments for run in each.runs if run.has_ended):
-            if old := [name for name in self.metrics if name in run.older_metrics()]:
+            older = run.older_metrics()
+            if old := [name for name in self.metrics if name in older]:
                 yield f"{run.folder} last scored {', '.join(old)} before its last step."
         scored_on = [
             key for key in self._differing() if re.match(r"model\.vocab_size|max_seq_len|eval_loader|icl_t", key)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from html import escape
 
 import numpy as np
@@ -26,7 +27,7 @@ _MOST_CHARTS = 60
 class Curves:
     experiments: dict[str, Runs]
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         runs = (run for group in self.experiments.values() for run in group.values())
         return list(dict.fromkeys(name for run in runs for name in run.metrics))

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 from composer_lm.recipe.places import Place
-from composer_lm.recipe.secrets import without_secrets
+from data_tools.common.secrets import without_secrets
 
 # A machine may have its own value of these keys of a recipe, and its runs can still be compared with the others'.
 FREE = ("code_paths", "loggers", "device_train_microbatch_size", "max_wall_time")

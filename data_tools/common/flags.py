@@ -7,6 +7,8 @@ from dataclasses import MISSING, field, fields
 from fractions import Fraction
 from typing import Any
 
+from data_tools.common.errors import InputError, did_you_mean
+
 
 def flag(metavar: str | None, help: str, default: Any = None, scope: Any = None, **argument: Any) -> Any:
     """A field that is also a flag. `argument` goes to argparse; `scope` is kept in the metadata for the dataclass."""
@@ -20,6 +22,14 @@ def add_flags(parser: Any, options: Any, only: Collection[str] = ()) -> None:
         if (argument := each.metadata.get("argument")) and (each.name in only or not only):
             default = {"required": True} if each.default is MISSING else {"default": each.default}
             parser.add_argument(flag_name(each.name), **argument, **default)
+
+
+def check_choices(options: Any) -> None:
+    """Refuse what argparse would, for a dataclass that is built from keywords."""
+    for each in fields(options):
+        value, choices = getattr(options, each.name), each.metadata.get("argument", {}).get("choices")
+        if choices and value not in (each.default, *choices):
+            raise InputError(f"{flag_name(each.name)} {value} is unknown. {did_you_mean(value, choices)}")
 
 
 def flag_name(field_name: str) -> str:

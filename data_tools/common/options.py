@@ -1,11 +1,11 @@
 """The converter's flags, apart from those for reading files, which are in `inputs/options.py`."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass
 from os import PathLike
 
-from data_tools.common.errors import InputError, did_you_mean
-from data_tools.common.flags import count, flag, flag_name
+from data_tools.common.errors import InputError
+from data_tools.common.flags import check_choices, count, flag, flag_name
 
 DEFAULT_VAL_FRACTION = 0.05
 SEQ_LENS = range(2, 2**22 + 1)  # a row must hold something to predict, and fit in a shard
@@ -82,10 +82,7 @@ class ConvertOptions:
         for name, least in {"workers": 1, "max_documents": 1, "max_tokens": 1, "val_count": 1, "min_length": 0}.items():
             if getattr(self, name) is not None and getattr(self, name) < least:
                 raise self._out_of_range(name, f"{least} or more")
-        for field in fields(self):
-            value, choices = getattr(self, field.name), field.metadata.get("argument", {}).get("choices")
-            if choices and value not in (field.default, *choices):
-                raise InputError(f"{flag_name(field.name)} {value} is unknown. {did_you_mean(value, choices)}")
+        check_choices(self)
         if isinstance(self.special_tokens, str) or any(len(token.strip()) < 2 for token in self.special_tokens or ()):
             raise InputError("--special-tokens takes a list of tokens of two characters or more, such as '<|tool|>'.")
         for name in ("val", "test", "filter", "decontaminate"):

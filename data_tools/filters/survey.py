@@ -71,6 +71,10 @@ class Survey:
     work: Work = field(default_factory=lambda: Work(Store("")))
 
     @property
+    def has_dialogues(self) -> bool:
+        return self.kind in ("dialogue", "preference")
+
+    @property
     def kept(self) -> Kept:
         return Kept(self.work, self.chunks, self.holdout)
 
@@ -147,13 +151,13 @@ class Surveyor:
             replace(self.corpus, choices=choices),
             self.selection,
             decision.holdout,
-            decision.digest,
-            sum(chunk.bytes for chunk in decision.chunks),
-            min(found.kinds, default="text"),
-            found.token_file,
-            decision.left_out,
-            self._reader.bad_records(decision.chunks),
-            decision.budget_reached,
+            digest=decision.digest,
+            bytes=sum(chunk.bytes for chunk in decision.chunks),
+            kind=min(found.kinds, default="text"),
+            token_file=found.token_file,
+            left_out=decision.left_out,
+            bad_records=self._reader.bad_records(decision.chunks),
+            budget_reached=decision.budget_reached,
             alphabet=found.alphabet,
             has_text_pairs="text pair" in found.kinds,
             found=found,

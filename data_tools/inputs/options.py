@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from data_tools.common.errors import InputError, did_you_mean
-from data_tools.common.flags import add_flags, flag, flag_name
+from data_tools.common.errors import InputError
+from data_tools.common.flags import add_flags, check_choices, flag, flag_name
 
 FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "tokens", "spreadsheet", "html", "warc")
 ROW_FORMATS = {"json", "jsonl", "csv", "tsv", "spreadsheet", "parquet", "arrow", "mds", "hf"}
@@ -53,11 +53,9 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value, choices = getattr(self, field.name), field.metadata["argument"].get("choices")
-            if value == "":
+            if getattr(self, field.name) == "":
                 raise InputError(f"{flag_name(field.name)} is empty. Give it a value, or leave it out.")
-            if value and choices and value not in choices:
-                raise InputError(f"{flag_name(field.name)} {value} is unknown. {did_you_mean(value, choices)}")
+        check_choices(self)
         if bool(self.prompt_field) != bool(self.response_field):
             raise InputError("--prompt-field and --response-field name the two halves of a pair. Give both.")
         if self.rejected_field and self.response_field in (None, self.rejected_field):

@@ -43,8 +43,8 @@ def report_reading(
 
 
 def report_survey(survey: Survey, checks: TextChecks) -> None:
-    of_dialogues = survey.kind in ("dialogue", "preference")
-    report_reading(survey.corpus, survey.left_out["bad"], survey.bad_records, of_dialogues, not survey.budget_reached)
+    is_whole = not survey.budget_reached
+    report_reading(survey.corpus, survey.left_out["bad"], survey.bad_records, survey.has_dialogues, is_whole)
     if empty := survey.left_out["empty"]:
         log.warning(f"Empty documents left out: {empty:,}")
     if unwanted := survey.left_out["unwanted"]:

@@ -68,7 +68,7 @@ def resumable(destination: Destination, settings: dict[str, Any], info: Tokenize
     return None
 
 
-def kept_settings(earlier: Manifest | Journal | None) -> dict[str, bool]:
+def first_release_settings(earlier: Manifest | Journal | None) -> dict[str, bool]:
     """One that was begun when HTML was read as text, and folders' archives and spreadsheets not at all, goes on so."""
     is_old = earlier is not None and ("first_formats" in earlier.settings or "filter" not in earlier.settings)
     return {"first_formats": True} if is_old else {}

@@ -34,13 +34,7 @@ class RenderedChat(NamedTuple):
 
 def render_chat(template: ChatTemplate, chat: Conversation, keeps_special: bool = False) -> RenderedChat:
     """Raises `Unusable` if the template refuses the chat, or shows none of what is to be learned."""
-    failures = []
-    for messages in template.forms(chat.messages):
-        try:
-            return _rendered(template, messages, chat, keeps_special)
-        except Unusable as failure:
-            failures.append(failure)
-    raise failures[0]
+    return template.try_forms(chat.messages, lambda form: _rendered(template, form, chat, keeps_special))
 
 
 def _rendered(template: ChatTemplate, messages: list[Turn], chat: Conversation, keeps_special: bool) -> RenderedChat:

@@ -3,16 +3,18 @@
 import inspect
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeVar
 
 from data_tools.common.errors import InputError, Unusable
 from data_tools.inputs.messages import Turn
 from data_tools.tokenizing.special_tokens import SpecialTokens
 from data_tools.tokenizing.tokenizer import FastTokenizer
+
+T = TypeVar("T")
 
 _ASKED, _ANSWERED, _ASKED_AGAIN, _ARGUMENT = "Qwhich", "Athis", "Qagain", "Avalue"  # words that no template holds
 _EXCHANGE = [{"role": "user", "content": _ASKED}, {"role": "assistant", "content": _ANSWERED}]
@@ -47,10 +49,14 @@ class ChatTemplate:
 
     def prompt(self, messages: Sequence[Turn], variables: dict[str, Any] | None = None) -> str:
         """The text that a model continues with its answer to these messages."""
+        return self.try_forms(messages, lambda form: self.render(form, variables or {}, awaits_response=True))
+
+    def try_forms(self, messages: Sequence[Turn], use: Callable[[list[Turn]], T]) -> T:
+        """The result of `use` on the first of the `forms` that is not `Unusable`. If all are, the first's error."""
         failures = []
         for form in self.forms(messages):
             try:
-                return self.render(form, variables or {}, awaits_response=True)
+                return use(form)
             except Unusable as failure:
                 failures.append(failure)
         raise failures[0]

@@ -1,12 +1,12 @@
 """Token shards from another converter, such as LLM Foundry's. They have no manifest, so one is derived from them."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from composer_lm.data.index import read_index
+from composer_lm.data.index import read_index, stored_name
 from data_tools.common.errors import InputError
 from data_tools.common.mds import read_samples
 from data_tools.common.storage import Store
@@ -69,7 +69,7 @@ def read_unpacked(folder: Store, shard: dict[str, Any]) -> bytes:
     """A shard's content, given its entry in the index."""
     from streaming.base.compression import decompress
 
-    file = folder / (shard["zip_data"] or shard["raw_data"])["basename"]
+    file = folder / stored_name(shard)
     try:
         return decompress(shard["compression"], file.read())
     except FileNotFoundError:
@@ -78,9 +78,14 @@ def read_unpacked(folder: Store, shard: dict[str, Any]) -> bytes:
         ) from None
 
 
+def raw_samples(folder: Store, shard: dict[str, Any]) -> Iterator[dict[str, bytes]]:
+    """Each sample's columns, not yet decoded. A shard that holds pickles is refused."""
+    if "pkl" in shard["column_encodings"]:
+        raise InputError(f"The shards in {folder} hold pickles, which could run any code. Convert them again.")
+    return read_samples(io.BytesIO(read_unpacked(folder, shard)), shard)
+
+
 def _first_row(folder: Store, shard: dict[str, Any], encoding: str) -> Any:
     from streaming.base.format.mds.encodings import mds_decode
 
-    if "pkl" in shard["column_encodings"]:
-        raise InputError(f"The shards in {folder} hold pickles, which could run any code. Convert them again.")
-    return mds_decode(encoding, next(read_samples(io.BytesIO(read_unpacked(folder, shard)), shard))["tokens"])
+    return mds_decode(encoding, next(raw_samples(folder, shard))["tokens"])

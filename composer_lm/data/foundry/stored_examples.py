@@ -1,16 +1,14 @@
 """Reads the fine-tuning examples that LLM Foundry stores in MDS shards, as text or as token ids."""
 
-import io
 import json
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from composer_lm.data.foundry.shards import find_foreign, ids_in, read_unpacked
+from composer_lm.data.foundry.shards import find_foreign, ids_in, raw_samples
 from composer_lm.data.index import read_index
 from data_tools.common.errors import InputError, Unusable
-from data_tools.common.mds import read_samples
 from data_tools.common.storage import Store
 from data_tools.tokenizing.dialogues import SCORED, STARTS_DOCUMENT, Dialogue
 
@@ -23,11 +21,9 @@ def stored_rows(location: str, split: str | None, id_type: str) -> Iterator[dict
     if index is None:
         raise InputError(f"There are no MDS shards at {Store(location) / (split or '')}. Check `local` and `split`.")
     for shard in read_index(index):
-        if "pkl" in shard["column_encodings"]:
-            raise InputError(f"The shards in {folder} hold pickles, which could run any code. Convert them again.")
         encodings = dict(zip(shard["column_names"], shard["column_encodings"], strict=True))
         try:
-            for sample in read_samples(io.BytesIO(read_unpacked(folder, shard)), shard):
+            for sample in raw_samples(folder, shard):
                 row = {name: mds_decode(encodings[name], data) for name, data in sample.items()}
                 if "input_ids" in row:  # the older form of one turn
                     row = {"turns": [{name: ids_in(row[name], id_type).tolist() for name in ("input_ids", "labels")}]}

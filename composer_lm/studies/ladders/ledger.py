@@ -9,12 +9,12 @@ from typing import Any
 
 from composer_lm.checkpoints.run_folder import RunFolder
 from composer_lm.recipe.changes import changes
-from composer_lm.recipe.secrets import without_secrets
 from composer_lm.report.text import write_csv
 from composer_lm.studies.ladders.definition import Ladder, Rung
 from composer_lm.studies.sharing import locked, open_storage
 from data_tools.common.errors import InputError, import_extra
 from data_tools.common.ownership import not_ours
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 FORMAT_VERSION = 1

@@ -11,7 +11,6 @@ from typing import Any
 import yaml
 
 from composer_lm.checkpoints.run_folder import REPORT, RunFolder
-from composer_lm.recipe.secrets import without_secrets
 from composer_lm.report import noise
 from composer_lm.report.chart import Line, line_chart, swatch
 from composer_lm.report.page import document
@@ -21,6 +20,7 @@ from composer_lm.studies.sweeps.definition import Sweep
 from composer_lm.studies.sweeps.study import Result, without_seed
 from data_tools.common.errors import InputError
 from data_tools.common.ownership import is_among, not_ours
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 BEST = "best.yaml"

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from composer_lm.recipe.changes import changes, with_defaults
 from composer_lm.recipe.loading import merged_recipe
-from composer_lm.recipe.secrets import without_secrets
 from composer_lm.studies.sharing import FREE, locked, open_storage
 from composer_lm.studies.sweeps.definition import Sweep
 from composer_lm.studies.sweeps.space import Settings
 from data_tools.common.errors import InputError, import_extra
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 if TYPE_CHECKING:
