@@ -23,9 +23,9 @@ from data_tools.output.inspection import read_documents
 from data_tools.output.manifest import FILENAME, SPLITS, Manifest
 
 _QUESTIONS = ("question", "query", "prompt", "instruction", "problem", "goal", "stem", "input")
-_ASKING = (*_QUESTIONS, "text", "sentence", "context")  # the last count only in the row itself, and not in its choices
+_ASKING = (*_QUESTIONS, "text", "sentence", "context")  # the last three only at a row's top level
 _SAVE_ANEW = "The flags for reading do not apply here, so save it in UTF-8, as JSONL, standard CSV or text."
-_LABEL = re.compile(r"\A\s*(question|q)\s*:", re.IGNORECASE)  # which LLM Foundry's benchmarks add
+_LABEL = re.compile(r"\A\s*(question|q)\s*:", re.IGNORECASE)  # LLM Foundry's benchmarks begin with it
 
 
 def load_benchmarks(names: Sequence[str], scratch: Path) -> Benchmarks:
@@ -75,7 +75,7 @@ def _of_row(values: Values) -> Iterator[TestText]:
 
 
 def _texts_in(value: Any) -> Iterator[str]:
-    """Without a chat's system message, which the training data may well share."""
+    """Every string in a value, apart from a chat's system message, which the training data may well share."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list) or (isinstance(value, dict) and value.get("role", value.get("from")) != "system"):
@@ -83,7 +83,7 @@ def _texts_in(value: Any) -> Iterator[str]:
 
 
 def _questions_in(value: Any) -> Iterator[str]:
-    """At any depth, as a whole benchmark may be one object."""
+    """The questions at any depth of a value, as a whole benchmark may be one object."""
     if isinstance(value, dict):
         fields = {normalized(name): inner for name, inner in value.items() if isinstance(inner, str) and inner}
         asking = ("content", "value") if fields.get("role", fields.get("from")) in ("user", "human") else _QUESTIONS
@@ -93,7 +93,7 @@ def _questions_in(value: Any) -> Iterator[str]:
 
 
 def _of_text(corpus: Corpus, file: Source) -> Iterator[TestText]:
-    """Its items are its paragraphs, and their lines unless they are only wrapped."""
+    """The items of a text file: its paragraphs, or their lines where each line is a sentence of its own."""
     if file.format == "tokens":
         raise InputError(f"{file.name} holds token ids. Give its text, or shards with their tokenizer.")
     for _, record in corpus.records(file):

@@ -127,7 +127,7 @@ def _find_corpus(
 
 
 def _shares_files(cluster: Cluster, corpus: Corpus, work: Work) -> bool:
-    """Ask about one input of each folder or bucket at the top, and about a new file in the work folder."""
+    """Whether every worker can read the work folder, and one input from each top-level folder or bucket."""
     work.save(probe := f"{uuid.uuid4().hex}.probe", "")
     files = [source.store for sources in corpus.sources.values() for source in sources if source.format != "hf"]
     cluster.check_files([work.store / probe, *{tuple(file.url.split("/")[:3]): file for file in files}.values()])

@@ -24,7 +24,7 @@ from data_tools.tokenizing.vocabularies import TokenizerChoice
 
 
 def train_tokenizer(inputs: Sequence[str], out: str, **flags: Any) -> FastTokenizer:
-    """Train it on an even sample of all the inputs, which may mix text and chats, and save it at `out`."""
+    """Train a tokenizer on an even sample of the inputs, which may mix text and chats, and save it at `out`."""
     read_flags = pop_read_flags(flags)
     if unknown := flags.keys() - TOKENIZER_FLAGS:
         raise TypeError(f"train_tokenizer() got an unexpected keyword argument '{unknown.pop()}'")
@@ -68,7 +68,7 @@ def _check_folder(folder: Store, overwrite: bool) -> None:
 
 
 def _save(tokenizer: FastTokenizer, folder: Store, scratch: Path) -> None:
-    """An earlier tokenizer's other files go, as its chat template would be taken for this one's."""
+    """Also removes an earlier tokenizer's other files, as its chat template would be taken for this one's."""
     tokenizer.save_pretrained(scratch)
     names = Store(str(scratch)).files()
     for name in names:

@@ -32,7 +32,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def quieten_libraries() -> None:
-    """Call it before they are imported. PYTHONWARNINGS=default shows their warnings."""
+    """Silence the libraries' warnings, before they are imported. PYTHONWARNINGS=default shows them."""
     if not sys.warnoptions:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

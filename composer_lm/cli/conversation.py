@@ -39,7 +39,7 @@ def converse(session: ChatSession) -> None:
 
 
 def _messages(prompt: str) -> Iterator[str]:
-    """A line that ends in a backslash goes on in the next."""
+    """Each message from the standard input. A line that ends in a backslash continues in the next."""
     lines: list[str] = []
     while True:
         try:

@@ -1,4 +1,7 @@
-"""What each verb does with its arguments: call one workflow, and print its result. Each imports only what it needs."""
+"""What each verb does with its arguments: call one workflow, and print its result. Each imports only what it needs.
+
+Flags that the first release lacked are read with `getattr`, since a caller's own `Namespace` may not have them.
+"""
 
 import json
 import os
@@ -46,9 +49,9 @@ def run_train(args: Arguments) -> int:
         fit(args.recipe, args.overrides)
     except Failure as failure:
         if World.detect().local_rank and not report_file():  # under another launcher than ours
-            # If the first rank stops alike, the launcher ends us silently, and the message is reported only once.
+            # Give the first rank time to report the same failure. The launcher then ends this one silently.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            if isinstance(failure, Preempted):  # then it has, but a launcher that was signalled will not signal again
+            if isinstance(failure, Preempted):  # a launcher that was signalled will not signal again
                 time.sleep(1)
                 os._exit(failure.exit_status)
             time.sleep(10)

@@ -16,7 +16,7 @@ def locked(shard: Path) -> BaseFileLock:
 
 
 def _last_use(shard: Path) -> Path:
-    """An empty file that is touched in the shard's place, whose own times tell its readers that it is unchanged."""
+    """An empty file whose time is the shard's last use. Touching the shard itself would have it verified again."""
     return shard.with_name(f".{shard.name}.used")
 
 

@@ -23,7 +23,7 @@ def bytes_in_use(sources: Sequence[Source], shuffling: Shuffling, pieces: int, c
 def small_cache_warning(
     limit: int, mixes: Sequence[Sequence[Source]], shuffling: Shuffling, pieces: int, canonical_nodes: int
 ) -> str | None:
-    """`mixes` are the sets of streams that are read together."""
+    """A warning if the cache is too small for any of `mixes`, the sets of streams that are read together."""
 
     def needed(block_size: int) -> int:
         settings = replace(shuffling, shuffle_block_size=block_size)

@@ -76,7 +76,7 @@ class Sequences(Dataset):
         return np.count_nonzero(row["tokens"][part] == self.manifest.tokenizer.eos_id)
 
     def _starts(self, row: dict[str, Any]) -> np.ndarray:
-        """A chat may hold an EOS, so its rows say where documents start. In text, they start after each EOS."""
+        """Where documents start: by the row's flags, since a chat may hold an EOS, or else at a BOS or after an EOS."""
         if "flags" in row:
             return row["flags"] & STARTS_DOCUMENT > 0
         if self._starts_at_bos:

@@ -32,7 +32,7 @@ class _Example(NamedTuple):
 
 class _Labelled(Sequences):
     def _examples(self, numbers: np.ndarray) -> tuple[list[_Example], Batch]:
-        """Shortest first, so that a microbatch holds rows of like length. And the rows' streams."""
+        """The rows and their streams, shortest first, so that a microbatch holds rows of like length."""
         examples = list(map(self._example, numbers))
         order = sorted(range(len(numbers)), key=lambda n: (numbers[n] != FILLER, len(examples[n].ids)))
         return [examples[n] for n in order], self._streams(numbers[order])
@@ -47,7 +47,7 @@ class _Labelled(Sequences):
 class TextsWithLabels(_Labelled):
     def __init__(self, shards: Shards, seq_len: int, labels: list[str]) -> None:
         super().__init__(shards, seq_len)
-        self.classes = [labels.index(label) for label in self.manifest.labels]  # the model's numbers for the shards'
+        self.classes = [labels.index(label) for label in self.manifest.labels]  # the model's index of each
 
     def _batch(self, numbers: np.ndarray) -> Batch:
         examples, streams = self._examples(numbers)

@@ -21,7 +21,7 @@ from data_tools.output.shards import read_tokens
 
 
 class Passes(NamedTuple):
-    """How a stream's passes are made. A run keeps that, whatever streams are added to it."""
+    """How a stream is shuffled in each pass. A run keeps this, whatever streams are added to it."""
 
     is_whole: bool  # shuffled as one, or else a group at a time
     left_out: int = 0  # the sequences that `drop_last` takes off the end of each
@@ -65,7 +65,7 @@ class Mixture:
 
     @property
     def first(self) -> Source:
-        """The first source stands for all, as they agree in tokenizer and row length."""
+        """The first source, which represents all, as they agree in tokenizer and row length."""
         return self.sources[0]
 
     @property
@@ -77,7 +77,7 @@ class Mixture:
 
     @property
     def proportions(self) -> list[Any]:
-        """As the recipe gives them. Where it gives none, they are the streams' shares."""
+        """The streams' proportions as the recipe gives them, or else their shares of the rows."""
         given = [weight.get("proportion", 0) for weight in self.weights]
         return given if any(given) else list(shares_of(self._chosen_rows))
 
@@ -112,7 +112,7 @@ class Mixture:
         return self.first.pieces(min(seq_len, self.first.manifest.seq_len))
 
     def passes(self, pieces: int, epoch_length: int) -> list[Passes]:
-        """For a new run, whose epochs take `epoch_length` sequences. Only a plain dataset's passes are its epochs."""
+        """Each stream's `Passes` in a new run, whose epochs take `epoch_length` sequences."""
         if len(self.sources) == 1 and not (self.names or self.epoch_size or self.weights[0]):
             return [Passes(self.rows * pieces <= WHOLE_DATASET, self.rows * pieces - epoch_length)]
         return [Passes(source.rows * pieces <= GROUP) for source in self.sources]
@@ -131,7 +131,7 @@ class Mixture:
         return DataOrder(streams, [Mix(0, self.shares)], clock)
 
     def released_order(self, shuffling: Shuffling, pieces: int, clock: Clock) -> DataOrder:
-        """The first release drew each epoch from all the streams and shuffled it as one, so it is one stream here."""
+        """The first release's order, which shuffled each epoch of all the streams as one, so it is one stream here."""
         epochs = EpochOrder([source.entries.rows for source in self.sources], self.weights, self.epoch_size, shuffling)
         walk = WholeWalk(epochs, pieces, self.rows * pieces - clock.rows_per_epoch)
         return DataOrder([StreamOrder(walk)], [Mix(0, shares_of([1]))], clock)

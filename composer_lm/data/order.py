@@ -44,7 +44,7 @@ class Skip:
     last: int
     position: int
     rows: tuple[int, ...]
-    spike_step: int | None = None  # if a rewind made it, the step that set that off
+    spike_step: int | None = None  # if a rewind made it, the step of the spike
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _Stretch:
     offset: int  # the position of `start` in the interleaving
     trained: tuple[int, ...]  # each stream's rows before `start`
     skipped: tuple[int, ...]
-    due: tuple[Fraction, ...]  # what its shares come to, before `start`
+    due: tuple[Fraction, ...]  # each stream's exact share of the rows before `start`
 
     def trained_at(self, position: int) -> tuple[int, ...]:
         before, after = map(self.interleaving.counts, (self.offset, self.offset + position - self.start))

@@ -14,7 +14,7 @@ from composer_lm.distributed.world import World
 from data_tools.common.errors import Failure
 
 DOWNLOADS = 8  # at the same time
-# How far it looks ahead: the nearer of these, unless `predownload` batches are further.
+# It looks ahead by the smaller of these, or by `predownload` batches if that is further.
 AHEAD_ROWS = 1 << 18
 AHEAD_BYTES = 1 << 30
 

@@ -64,7 +64,7 @@ class ShardFile:
         descriptor = self._descriptor
         for _ in range(_VERIFICATIONS):
             data = os.pread(descriptor, size, start)
-            status = os.fstat(descriptor)  # after the read, so that it tells of a write during it
+            status = os.fstat(descriptor)  # after the read, so that it shows a write during it
             # No program can set the time of the last change, as it can that of the last write.
             stamp = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             if stamp == self._verified:
@@ -91,7 +91,7 @@ class ShardFile:
 
 
 def _wait_for_the_clock(changed_ns: int) -> None:
-    """A write within the same tick of the file system's clock as the last one would leave the file's times alone."""
+    """Wait out the tick of the file system's clock: a second write within it would not change the file's times."""
     tick = 0.01 if changed_ns % 10**9 else 1.0
     if 0 <= (age := time.time() - changed_ns / 1e9) < tick:
         time.sleep(tick - age)

@@ -30,7 +30,7 @@ _OPEN_FILES = 48  # a default shuffle block of 1,024-token rows spans 32 shards
 
 
 class _LazyReader:
-    """Stands for streaming's reader of a shard. Those of all the shards would take gigabytes at a billion rows."""
+    """Builds streaming's reader of a shard on demand. Those of all shards would take gigabytes at a billion rows."""
 
     __slots__ = ("number", "source")
 
@@ -189,7 +189,7 @@ class Shards(StreamingDataset):
     def _open_file(self, shard_id: int) -> None:
         file = self._files[shard_id]
         if file not in self._open:
-            self.prepare_shard(shard_id)  # which also tells the cache that it is in use
+            self.prepare_shard(shard_id)  # which also marks it as used in the cache
             self._open.append(file)
             if len(self._open) > _OPEN_FILES:
                 self._open.popleft().close()

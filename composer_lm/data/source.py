@@ -31,13 +31,13 @@ class Source:
     versions: dict[str, str] = field(default_factory=dict)  # at the start, of the shards that have no hash
 
     def __post_init__(self) -> None:
-        _ = self.entries  # now, while `read_index` still holds what `find` has parsed
+        _ = self.entries  # while `read_index` still caches what `find` has parsed
 
     @classmethod
     def find(
         cls, local: str | None, remote: str | None, split: str | None, tokenizer: Callable[[], Any] | None = None
     ) -> "Source":
-        """`tokenizer` is asked for only if the shards are another program's, which name none."""
+        """Find and check a split. `tokenizer` is called only for another program's shards, which name none."""
         root = Store(remote or local or "")
         try:
             manifest = Manifest.read(root)
@@ -68,7 +68,7 @@ class Source:
         return cls(root, root / split, manifest, index, cache, versions)
 
     def cut_at(self, eos_id: int | None, bos_id: int | None) -> "Source":
-        """With documents that end at this id, or begin at that one. Our own shards know theirs."""
+        """This source with documents that end at `eos_id` or begin at `bos_id`. Our own shards must agree already."""
         known = self.manifest.tokenizer
         if eos_id in (None, known.eos_id) and bos_id is None:
             return self
@@ -144,7 +144,7 @@ class Source:
 
 
 def _versions(origin: Store, index: bytes) -> dict[str, str]:
-    """An index without hashes can be the same for other content, so the files' versions stand for that."""
+    """The versions of the shards that have no hash, since such an index can be the same for other content."""
     try:
         names = [stored_name(shard) for shard in read_index(index) if not shard["raw_data"]["hashes"]]
     except (KeyError, TypeError):  # `plan` makes up an index for data that is absent

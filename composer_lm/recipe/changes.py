@@ -44,7 +44,7 @@ def changes(saved: dict[str, Any], current: dict[str, Any]) -> list[Change]:
 
 
 def with_defaults(saved: Any, today: Any) -> Any:
-    """What was saved of the options `today`, with today's default for every option that has been added since."""
+    """The `saved` options, with the default of every option in `today` that has been added since."""
     if isinstance(saved, list) and isinstance(today, list | tuple):
         return [with_defaults(item, today[n] if n < len(today) else None) for n, item in enumerate(saved)]
     if not isinstance(saved, dict):

@@ -51,7 +51,7 @@ class Clock:
 
     @property
     def steps_per_epoch(self) -> int:
-        """At the first batch size."""
+        """The steps of an epoch, at the first batch size."""
         return math.ceil(self.rows_per_epoch / self.batch_size)
 
     def lasting(self, duration: str) -> "Clock":
@@ -176,7 +176,7 @@ def _above_zero(text: Any) -> str:
 
 
 def _to_steps(text: Any, info: ValidationInfo) -> int:
-    """There is no clock when a saved model is loaded, and its options hold steps already."""
+    """A duration in steps. There is no clock when a saved model is loaded, and its options hold steps already."""
     return info.context.steps(text) if info.context else text
 
 

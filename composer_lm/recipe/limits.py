@@ -1,4 +1,4 @@
-"""Limits far above real use, so that a slip of the hand or a runaway alias is refused before it takes the machine."""
+"""Limits far above real use, so that a typo or a runaway alias is refused before it exhausts the machine."""
 
 import math
 import os
@@ -52,7 +52,7 @@ class Budget:
         """Count one value. A list or a mapping has no text."""
         self.values += 1
         self.characters += len(place.key) + len(text)
-        if "${" in text:  # parsing it takes as long for a few words as for a short interpolation
+        if "${" in text:  # the parser takes as long for 40 characters as for one interpolation
             self.interpolations += max(text.count("${"), len(text) // 40)
         for used, limit, what in (
             (depth, DEPTH, "levels of nesting"),
@@ -74,7 +74,7 @@ class Budget:
 
 @contextmanager
 def counting_interpolations() -> Iterator[None]:
-    """One value can double at each of its references, so it is too late to measure it once it is resolved."""
+    """Count interpolations while they are resolved. A value can double at each reference, so afterwards is too late."""
     visit, budget = GrammarVisitor.visitInterpolation, Budget()
 
     def counted(visitor: GrammarVisitor, context: Any) -> Any:

@@ -50,7 +50,6 @@ def _with_dots(key: str, tree: Tree) -> str:
 
     No top-level key has a double underscore, so a key with a dot is left as it is. So is a name that the recipe has.
     """
-
     section: Any = tree
     names, words = [], key.split("__")
     if "." in key or not all(words) or words[0] not in Recipe.model_fields:
@@ -84,7 +83,7 @@ def _parse_override(override: str, budget: limits.Budget) -> tuple[str, Any]:
         raise place.error("only a file can extend another. Give that recipe in place of this one.")
     if not text:  # most often a shell variable that is not set
         raise place.error(f"there is no value after the '='. Give one, or write {key}=null.")
-    if "None" in text:  # as `wandb agent` prints null, and as YAML would read a word
+    if "None" in text:  # `wandb agent` writes null as None, which YAML would read as a string
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             text = json.dumps(ast.literal_eval(text), ensure_ascii=False)
     try:

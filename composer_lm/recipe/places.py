@@ -65,7 +65,7 @@ class Place:
         return place.error(_misfit(first["input"], [error for at, error in complaints if at == place]))
 
     def refuse_booleans_as_numbers(self, given: Any, validated: Any) -> None:
-        """pydantic takes true for 1, and its strict mode would also refuse `1e3` or a number from the environment."""
+        """Refuse true for 1, which pydantic takes. Its strict mode would also refuse `1e3` or a number in a string."""
         if isinstance(given, bool) and not isinstance(validated, bool):
             raise self.error(f"{_as_yaml(given)} does not fit here. Write a number.")
         counterparts = dict(_parts(validated))
@@ -73,7 +73,7 @@ class Place:
             (self / name).refuse_booleans_as_numbers(inner, counterparts.get(name, inner))
 
     def _follow(self, location: Sequence[object]) -> "Place":
-        """pydantic's locations also hold steps that nobody wrote, such as the names of a union's members."""
+        """The place of an error's location, without the steps that nobody wrote, such as a union's member names."""
         place = self
         for name in location:
             if (place / name).key in self.origins:

@@ -353,7 +353,7 @@ class Recipe(Section):
             return Grouping(**{key: value for key, value in self.optimizer.items() if key in Grouping.model_fields})
 
     def component(self, section: str) -> Component:
-        """The one that a section names: the model, the task, the optimizer or the scheduler."""
+        """The component that a section names: the model, the task, the optimizer or the scheduler."""
         shared = Grouping.model_fields if section == "optimizer" else ()
         options = {key: value for key, value in getattr(self, section).items() if key not in shared}
         if "name" not in options:
@@ -361,7 +361,7 @@ class Recipe(Section):
         return Component(registry.SECTIONS[section], str(options.pop("name")), options, self.place(section))
 
     def components(self, section: str) -> list[Component]:
-        """Those that a section lists: the evaluators, the algorithms, the callbacks or the loggers."""
+        """The components that a section lists: the evaluators, the algorithms, the callbacks or the loggers."""
         return [
             Component(registry.SECTIONS[section], name, options, self.place(section) / name)
             for name, options in getattr(self, section).items()

@@ -18,7 +18,7 @@ def option_names(target: str | Callable[..., Any]) -> list[str] | None:
 
 
 def _names_in_source(module: str, name: str) -> list[str] | None:
-    """Base classes and imports are followed within the package. Those from outside it are taken to add no option."""
+    """Read the names from the source. Base classes and imports are followed only within the package."""
     package, *below = module.split(".")
     spec = find_spec(package)
     assert spec and spec.origin

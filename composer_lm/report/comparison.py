@@ -25,7 +25,7 @@ class Experiment:
     runs: list[History]
 
     def values(self, metric: str) -> list[float]:
-        """The metric's last value under each seed. None of them, unless every seed has one."""
+        """The metric's last value under each seed. Empty unless every seed has one."""
         values = [run.summary.get("metrics", {}).get(metric) for run in self.runs]
         return [] if None in values else values
 
@@ -58,7 +58,7 @@ class Comparison:
         return cls(sorted(experiments, key=rank), shown, is_ranked=True)
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """As plain data, with every score."""
+        """Each experiment as plain data, with every score."""
         logged = (name for each in self.experiments for run in each.runs for name in run.summary.get("metrics", {}))
         metrics = dict.fromkeys([*self.metrics, *(name for name in logged if not _NO_SCORE.match(name))])
         keys = self._differing()
@@ -78,7 +78,7 @@ class Comparison:
             }
 
     def flat_rows(self) -> list[dict[str, Any]]:
-        """For a spreadsheet."""
+        """The `rows` without nesting, for a spreadsheet."""
         rows = []
         for row in self.rows():
             scores = {
@@ -133,14 +133,14 @@ class Comparison:
             [e.values(f"{metric}_stderr") for e in (best, experiment)],
         )
         if p is None and all(errors) and (error := math.hypot(errors[0][0], errors[1][0])):
-            # The examples alone may be too few to tell. If they are enough, the seed still might explain it.
+            # One seed each: sampling error can show that a gap is noise, but not that it is real.
             by_examples = math.erfc(abs(values[0] - best.values(metric)[0]) / error / math.sqrt(2))
             p = by_examples if noise.is_noise(by_examples) else None
         return noise.verdict(p), p
 
 
 def _usual_metrics(runs: Runs, known: list[str]) -> list[str]:
-    """The one that chose the best steps, and then the validation losses and the benchmarks' mean."""
+    """The default metrics: the one that chose the best steps, the validation losses and the benchmarks' mean."""
     monitored = [best["metric"] for run in runs.values() if "metric" in (best := run.summary.get("best") or {})]
     losses = [name for name in known if name.endswith("/loss") and not name.startswith(("train/", "stream/"))]
     usual = [name for name in (*monitored[:1], *losses, f"{MEAN_LABEL}/centred_mean") if name in known]

@@ -21,7 +21,7 @@ _INCIDENTAL = re.compile(
 
 
 def labelled(histories: list[History]) -> Runs:
-    """Runs of one recipe often share their name, and then their folders tell them apart."""
+    """The runs by a unique label: their name, or their folder if several share a name."""
     for labels in ([run.name for run in histories], [run.folder.resolve().name for run in histories]):
         if len(set(labels)) == len(histories):
             return dict(zip(labels, histories, strict=True))
@@ -29,13 +29,13 @@ def labelled(histories: list[History]) -> Runs:
 
 
 def settings_of(run: History) -> dict[str, Any]:
-    """By dotted key, without its names and folders. A key that is newer than the run has its default."""
+    """A run's settings by dotted key, without names and folders. A key that is newer than the run has its default."""
     recipe = defaults_of(Recipe) | run.recipe if run.recipe else {}
     return dict(leaves("", {key: value for key, value in recipe.items() if key not in NAMING}))
 
 
 def decisive_settings(run: History) -> dict[str, Any]:
-    """Those that make it another experiment. A seed of the shuffle that follows the run's own is not one."""
+    """The settings that make a run another experiment. A shuffle seed that equals the run's seed is not one."""
     return {
         key: value
         for key, value in settings_of(run).items()

@@ -22,7 +22,7 @@ from data_tools.common.secrets import without_secrets
 
 # There is one of these for each parameter or block, which would make hundreds of charts.
 _PER_MODULE = re.compile(r"l2_norm/\w+/(?!global$)|activations/")
-_MOST_SKIPS = 100  # that are marked. The chart of `train/skipped` has them all
+_MOST_SKIPS = 100  # marked on the charts. That of `train/skipped` has them all
 _TAIL_BYTES = 1 << 20
 AXES = ("step", "tokens", "FLOPs", "minutes")  # the last counts training alone
 
@@ -64,7 +64,7 @@ class History:
         return self.status in ("finished", "stopped early")
 
     def older_metrics(self) -> set[str]:
-        """Those in its summary that were not logged at its last step."""
+        """The metrics in its summary that were not logged at its last step."""
         with suppress(OSError, ValueError), (self.folder / METRICS).open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
             rows = list(map(json.loads, file.read().splitlines()[-2:]))  # the test split has a row of its own
@@ -81,7 +81,7 @@ class History:
 
     @cached_property
     def _axes(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Steps, and their places. A step that has not logged its own counts like its neighbours."""
+        """For each axis, steps and their values on it. Other steps are interpolated."""
         axes, summary = {}, self.summary
         steps, tokens = self.metrics.get("time/trained_tokens") or ([summary.get(k, 0)] for k in ("step", "tokens"))
         if tokens[-1]:

@@ -8,7 +8,7 @@ CONFIDENCE = 0.95
 
 
 def half_width(values: Sequence[float]) -> float | None:
-    """Of Student's interval around the mean. One value has none."""
+    """Half the width of Student's confidence interval around the mean. One value has none."""
     if len(values) < 2:
         return None
     from scipy.special import stdtrit
@@ -22,7 +22,7 @@ def with_interval(values: Sequence[float], digits: str = ".4f") -> str:
 
 
 def p_value(one: Sequence[float], other: Sequence[float]) -> float | None:
-    """Of Welch's test. A single value is taken to have the others' variance, and two single values give None."""
+    """The p-value of Welch's test. A single value borrows the other side's variance, and two give None."""
     if not (variances := [statistics.variance(values) for values in (one, other) if len(values) > 1]):
         return None
     from scipy.special import stdtr
@@ -42,7 +42,7 @@ def is_noise(p: float | None) -> bool | None:
 
 
 def verdict(p: float | None) -> str:
-    """On a score that is worse than the best."""
+    """In words, whether a score that trails the best does so by more than the noise."""
     if p is None:
         return "unknown: one seed each"
     return f"{'within the noise' if is_noise(p) else 'worse'} (p = {p:.2g})"

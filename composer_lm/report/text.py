@@ -40,7 +40,7 @@ def write_csv(file: TextIO, rows: Iterable[dict[str, Any]], names: list[str]) ->
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    """A value as a CSV cell. One that begins like a formula gets an apostrophe, or a spreadsheet would run it."""
     cell = json.dumps(value, default=str) if isinstance(value, dict | list) else "" if value is None else str(value)
     is_number = re.fullmatch(r"[+-]\d+([.,]\d+)?([eE][+-]?\d+)?", cell)
     return f"'{cell}" if re.match(r"[\t\r\n]|\s*[=+\-@＝＋－＠]", cell) and not is_number else cell

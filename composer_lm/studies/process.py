@@ -185,7 +185,7 @@ def ending(status: int, folder: Path) -> tuple[int, str]:
 
 
 def _wait_until_free(folder: RunFolder) -> None:
-    """The trial of a sweep that was killed may still be saving."""
+    """Wait for the run folder's lock, as the trial of a killed sweep may still be saving."""
     deadline = time.monotonic() + _PATIENCE
     while True:
         try:

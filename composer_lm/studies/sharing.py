@@ -21,7 +21,7 @@ def locked(file: Path) -> Iterator[bool]:
     lock, is_ours = FileLock(file, timeout=0), True
     try:
         lock.acquire()
-    except OSError as error:  # any other error is a file system without locks, of which the run warns
+    except OSError as error:  # other errors mean a file system without locks; the run warns of that
         is_ours = not isinstance(error, Timeout)
     try:
         yield is_ours

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 CONNECT_SECONDS = 10
-_ENDING_SECONDS = 10  # that an error waits for the tasks under way
+_ENDING_SECONDS = 10  # how long to wait for running tasks after an error
 
 
 @contextmanager
@@ -76,7 +76,7 @@ class Cluster(Workers):
         return self._client.submit(task, *arguments, pure=False)
 
     def cancel(self, futures: list[Any], seconds: float) -> None:
-        """Dask cannot stop a task that has begun, and one should not write to the work folder once that is removed."""
+        """Cancel tasks, and wait for those under way: Dask cannot stop them, and they write to the work folder."""
         keys, deadline = {future.key for future in futures}, time.monotonic() + seconds
         self._client.cancel(futures)
         while time.monotonic() < deadline and True in self._client.run(_is_running, keys, on_error="ignore").values():

@@ -20,7 +20,7 @@ class InputError(Failure):
 
 
 class Unusable(InputError):
-    """One record of the input cannot be used. Whoever knows its file and line adds them."""
+    """One record of the input cannot be used. The caller that knows its file and line adds them to the message."""
 
     def __init__(self, cause: str, fix: str = "Fix or remove it") -> None:
         super().__init__(cause, fix)

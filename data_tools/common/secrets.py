@@ -28,7 +28,7 @@ _SECRET_TEXT = [
 
 def without_secrets(value: Any) -> Any:
     """A copy without values under secret-sounding keys, secrets in URLs, or secrets from the environment."""
-    # Shorter ones, like "testing", turn up by chance.
+    # Values under 12 characters, like "testing", would match ordinary text by chance.
     named = (secret for name, secret in os.environ.items() if _SECRET_NAME.search(name) or name.endswith("_TOKEN"))
     return _hide(value, [secret for secret in named if len(secret) >= 12])
 

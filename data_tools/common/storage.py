@@ -303,7 +303,7 @@ class Store:
 
 @contextmanager
 def _as_written() -> Iterator[None]:
-    """For a look at a key with its doubled slashes or dots, which some stores hold and others refuse outright."""
+    """Ignore a missing or refused key. Some stores hold keys with doubled slashes or dots, and others refuse them."""
     try:
         yield
     except (Outage, Denied):

@@ -18,5 +18,5 @@ def decode(data: bytes) -> str:
 
 
 def escape_line_breaks(json_text: str) -> str:
-    """JSON allows three characters raw that many readers take for the end of a line."""
+    """Escape the three characters that JSON allows raw, and that many readers take for the end of a line."""
     return _LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_text)

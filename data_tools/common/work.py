@@ -60,7 +60,7 @@ def _is_plain_data(kind: Any) -> bool:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """A chat from a Parquet file may hold dates and numbers. Anything else is saved as text."""
+        """Keep plain data, such as the dates in a chat from a Parquet file. Anything else is saved as text."""
         if isinstance(value, datetime) and value.tzinfo and type(value.tzinfo) is not timezone:
             return value.replace(tzinfo=timezone(value.utcoffset() or timedelta())).__reduce__()
         return NotImplemented if isinstance(value, type) or _is_plain_data(type(value)) else (str, (str(value),))

@@ -28,7 +28,7 @@ class Pool:
 
     def __init__(self, submit: Callable[..., Future], near: Executor, width: int) -> None:
         self._submit, self._near = submit, near
-        self.width = width  # the tasks that run beside the caller
+        self.width = width  # how many tasks run in parallel; 0 if they run in the caller
 
     def submit(self, task: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._submit(task, *arguments)
@@ -38,7 +38,7 @@ class Pool:
         return self._submit(task, *arguments)
 
     def then(self, task: Callable[..., T], *arguments: Any) -> Future[T]:
-        """Run a light task, without the shared value, where the results of the futures among its arguments lie."""
+        """Run a light task, without the shared value, on the machine that holds the results of its future arguments."""
         return self._near.submit(
             lambda: task(*(each.result() if hasattr(each, "result") else each for each in arguments))
         )
@@ -51,7 +51,7 @@ class Pool:
 
 
 class Workers:
-    """Processes on Linux. Elsewhere forking is unsafe, and starting anew would run the user's script again."""
+    """Forked processes on Linux. Threads elsewhere, where forking is unsafe and spawning reruns the user's script."""
 
     share_files = True  # whether they can read the inputs, and write the output
 
@@ -66,7 +66,7 @@ class Workers:
     @contextmanager
     def pool(self, shared: Any, tasks: int) -> Iterator[Pool]:
         count = min(self.count, tasks)
-        with tokenizer_threads(1), ThreadPoolExecutor(_NEAR_THREADS) as near:  # our workers, and not the library's
+        with tokenizer_threads(1), ThreadPoolExecutor(_NEAR_THREADS) as near:  # the library adds no threads
             if count < 2:
                 yield Pool(partial(_run_now, shared), near, 0)
             elif sys.platform == "linux" and not multiprocessing.current_process().daemon:
@@ -117,7 +117,7 @@ def _processes(shared: Any, count: int) -> Iterator[Executor]:
         # A task may take hours, and nothing is left to wait for. Before Python 3.14 there is no public way to end one.
         for process in list(processes._processes.values()):
             process.kill()
-        results._writer.close()  # or half a result is waited for
+        results._writer.close()  # or `shutdown` would wait for the rest of a half-sent result
         processes.shutdown(cancel_futures=True)
 
 

@@ -48,7 +48,7 @@ class Content(NamedTuple):
 
 
 class LongRecord(NamedTuple):
-    """Stands in a chunk for the record that its pieces hold."""
+    """A chunk's placeholder for a long record, which is saved separately as `Pieces`."""
 
     size: int
     token_file: str | None
@@ -114,7 +114,7 @@ class KeptChunk:
     split: str  # of its input
     table: str  # the name of its final table, which ends where a budget does
     rows: int
-    documents: int  # that are kept, as the next two are of those
+    documents: int  # the kept ones. `size` and `bytes` count only these too
     size: int
     bytes: int
     size_before: int  # of the earlier chunks in its split
@@ -142,7 +142,7 @@ class KeptChunk:
 
 
 def moved_down(message: str, file: str, lines: int) -> str:
-    """A message about a span of a file, whose lines were counted from 1, with the number of the line in the file."""
+    """Correct the line number in a message about a span of a file, given the `lines` before that span."""
     if not lines:
         return message
     return re.sub(rf"(?<={re.escape(file)}, line )\d+", lambda number: str(int(number[0]) + lines), message, count=1)

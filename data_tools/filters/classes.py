@@ -9,12 +9,12 @@ from data_tools.common.errors import InputError
 log = logging.getLogger(__name__)
 
 _MOST_GRADES = 20  # such as half stars. More different fractions than this are measurements
-_FEWEST_ROWS = 3  # in the mean class
+_FEWEST_ROWS = 3  # in a class, on average
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 
 def check_classes(sizes: Counter[str]) -> None:
-    """`sizes` are the rows of each label."""
+    """Refuse labels that are scores, and warn of doubtful ones. `sizes` counts the rows of each label."""
     numbers = {label: float(label.replace(",", ".")) for label in sizes if _NUMBER.fullmatch(label)}
     fractions = [label for label, number in numbers.items() if not number.is_integer()]
     are_sparse = sizes.total() < _FEWEST_ROWS * len(sizes)

@@ -22,7 +22,7 @@ class TestText(NamedTuple):
 
 
 class Benchmarks:
-    """The hashes of the stretches of words that give a benchmark away, by their length."""
+    """The hashes of the benchmarks' word n-grams, by their length. The `repr` is part of the work folder's keys."""
 
     def __init__(self, texts: Mapping[str, Iterable[TestText]]) -> None:
         self.names = list(texts)

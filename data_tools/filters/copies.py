@@ -10,7 +10,7 @@ from data_tools.filters.minhash import BANDS
 
 
 def exact_copies(digests: np.ndarray) -> np.ndarray:
-    """Whether each 128-bit digest stands earlier too."""
+    """For each 128-bit digest, whether an equal one comes before it."""
     halves = digests.view(np.uint64).reshape(-1, 2)
     order = np.lexsort(halves.T)  # it is stable, so the first of equals stays first
     are_copies = np.zeros(len(order), bool)

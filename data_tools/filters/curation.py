@@ -55,7 +55,7 @@ class Curation:
         return text if editors else record, None, editors
 
     def compare(self, records: Sequence[Record], is_training: bool) -> tuple[list[Reason | None], np.ndarray]:
-        """For each record, the benchmark that it gives away, if any, and its MinHash bands, if they are wanted."""
+        """For each record, the benchmark that contaminates it, if any, and its MinHash bands, if they are wanted."""
         reasons: list[Reason | None] = []
         bands = [np.empty((0, minhash.BANDS), np.uint64)]
         benchmarks = self.benchmarks if is_training else None
@@ -71,5 +71,5 @@ class Curation:
 
 
 def text_of(record: Record) -> str:
-    """A dialogue's messages, or the texts of a labelled pair, are judged together."""
+    """A record as one string, so that a dialogue's messages, or the texts of a labelled pair, are judged together."""
     return record if isinstance(record, str) else ("" if isinstance(record, LongText) else "\n").join(texts(record))

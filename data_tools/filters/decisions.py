@@ -47,7 +47,7 @@ class Decision:
 
     @property
     def left_out(self) -> Counter[str]:
-        """Of all splits, by the reasons that need no curation."""
+        """The documents dropped from all splits, by reason, apart from those that curation has dropped."""
         every = sum(self.dropped.values(), Counter[Reason]()).items()
         return Counter({why: count for (stage, why), count in every if stage in (SELECT, BAD[0], DUPLICATE[0])})
 
@@ -99,7 +99,7 @@ class _Decider:
                 np.frombuffer(data, np.uint64).reshape(BANDS, -1)
                 for data in self._load(self._held_out + chunks, "bands")
             )
-            # How far a budget has had the input read must decide nothing.
+            # Under a budget, the result must not depend on how much of the input happens to have been read.
             found = near_copies(bands, through_later=not self._selection.has_budget)
             copies[NEAR_DUPLICATE] = found[sum(chunk.documents for chunk in self._held_out) :]
         if self._selection.dedup:
@@ -140,7 +140,7 @@ class _Decider:
         return True, True
 
     def _column(self, chunks: list[Screened], name: str) -> np.ndarray:
-        """Of the documents that screening has kept."""
+        """One column of the chunks' tables, for the documents that screening has kept."""
         column, start = np.empty(sum(chunk.documents for chunk in chunks), ROW[name]), 0
         for chunk, table in zip(chunks, self._load(chunks, "table"), strict=True):
             column[start : start + chunk.documents] = table.rows[name][table.rows["verdict"] == KEPT]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_BLOCK_CHARACTERS = 2**17  # the arrays of so many stay in the processor's cache
+_BLOCK_CHARACTERS = 2**17  # small enough for its arrays to stay in the processor's cache
 _BASE = 0x9E3779B97F4A7C15  # of the polynomial hash. It is odd, so it has an inverse modulo 2**64
-# Scripts that are written without spaces. Each character counts as a word, and so many make up a true one.
+# Scripts without spaces, and the characters in a typical word. Each character is hashed as a word of its own.
 _UNSPACED = {"CJK": 2, "HIRAGANA": 2, "KATAKANA": 2, "THAI": 4, "LAO": 4, "KHMER": 4, "MYANMAR": 4}
 _UNKNOWN, _SEPARATOR, _ACCENT, _LETTER = 0, 1, 2, 3  # an unspaced character has _LETTER plus its number from above
 

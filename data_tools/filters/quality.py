@@ -153,13 +153,13 @@ def _share(count: int, whole: Sequence[object]) -> float:
 
 
 def _repeats(pieces: list[str]) -> tuple[int, int]:
-    """How many of them stand earlier too, and their characters."""
+    """How many pieces repeat an earlier one, and how many characters those repeats have."""
     different = set(pieces)
     return len(pieces) - len(different), sum(map(len, pieces)) - sum(map(len, different))
 
 
 def _gram_counts(words: list[str], longest: int) -> Iterator[np.ndarray]:
-    """For each n from 2, how often the n-gram that begins at each word stands in the text."""
+    """For each n from 2, how often the n-gram that begins at each word occurs in the text."""
     numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
     grams = singles = np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))
     for n in range(1, longest):
@@ -168,7 +168,7 @@ def _gram_counts(words: list[str], longest: int) -> Iterator[np.ndarray]:
 
 
 def _in_repeated_grams(words: list[str], starts: list[int], n: int) -> int:
-    """The characters of the n-grams that stand earlier too, without spaces. No word counts twice."""
+    """The characters in n-grams that repeat an earlier one, without spaces. No word counts twice."""
     seen, characters, free = set(), 0, 0
     for start in starts:
         if free <= start <= len(words) - n:

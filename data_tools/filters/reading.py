@@ -17,7 +17,7 @@ from data_tools.inputs.parts import Part, parts_of
 _EVERYTHING = Amount()
 _GROWTH = 1.5  # of what is read, while a budget is not yet reached
 _TASKS_AHEAD = 32  # for each worker, so that one long part does not leave the others idle
-_COMPRESSION = 3  # about the text in a stored byte
+_COMPRESSION = 3  # an estimate of the bytes of text in one stored byte
 
 
 class CorpusReader:
@@ -48,13 +48,13 @@ class CorpusReader:
             self.is_exhausted = not self._kept.reaches(wanted) or bool(self._training[-1].error)
 
     def read_more(self) -> bool:
-        """Say whether there may have been more."""
+        """Read further into the training input. Returns False if it was exhausted already."""
         had_more = not self.is_exhausted
         self.read(Amount(bytes=self._kept.bytes * _GROWTH + 1))
         return had_more
 
     def raise_any_error(self) -> None:
-        """One that lies beyond the end of a budget does not count, so it is not raised at once."""
+        """Raise the error that stopped the reading. It was held back, since one past the end of a budget is ignored."""
         if error := self._training[-1].error:
             raise InputError(error)
 
@@ -63,7 +63,7 @@ class CorpusReader:
         return list(listed)[:LISTED_BAD_RECORDS]
 
     def findings(self, chunks: list[KeptChunk]) -> dict[str, Findings]:
-        """By split. A chunk that has lost documents is looked at again, unless nothing was found in it."""
+        """The findings by split. A chunk that has lost documents is inspected again, unless it had no findings."""
         nothing, by_split = Findings(kinds={"text"}), dict[str, Findings]()
         pairs = [(chunk, report) for chunk, report in self._with_reports(chunks) if chunk.documents]
         stale = [chunk for chunk, report in pairs if chunk.is_changed and report.found != nothing]
@@ -104,7 +104,7 @@ class CorpusReader:
         return moved_down(message, *self._spans.get(report.name, ("", 0)))
 
     def _screened(self, parts: list[Part], wanted: Amount) -> Generator[tuple[Part, Report], None, None]:
-        """The reports in order. Under a budget, no more parts are under way than have proved too few."""
+        """The reports in order. Under a budget, tasks are started gradually, so that little is read beyond its end."""
         is_all = wanted == _EVERYTHING
         turns = [self._turns(part, len(parts)) if is_all else 1 for part in parts]
         total = sum(part.size for part in parts) if is_all and self._is_sized else 0
@@ -123,7 +123,7 @@ class CorpusReader:
                 pool.abandon([future for _, futures in running for future in futures], may_wait=not is_all)
 
     def _turns(self, part: Part, parts: int) -> int:
-        """Reading costs little beside curation, so where workers would be idle, several read the same large file."""
+        """How many tasks share a part. Reading costs little beside curation, so idle workers all read a large file."""
         if not self._screener.curation or part.span or len(part.sources) > 1:
             return 1
         return min(-(-self._workers.count // parts), 1 + _COMPRESSION * part.size // part.most)

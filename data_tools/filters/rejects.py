@@ -26,7 +26,7 @@ _BEGINNING = re.compile(rb'\Z|\{"reason":".*?","file":".*?","line":\d+,"(sheet|t
 
 
 def check_rejects_file(options: ConvertOptions) -> None:
-    """It replaces only an earlier file of rejects."""
+    """Refuse a --rejects that would replace anything but an earlier file of rejects."""
     file, out = _resolved(str(options.rejects)), Store(str(options.out))
     name = f"--rejects {options.rejects}"
     if format_by_name(file.url) not in (None, "json", "jsonl") or COMPRESSED_SUFFIX.search(file.url):
@@ -45,7 +45,7 @@ def check_rejects_file(options: ConvertOptions) -> None:
 
 
 def _resolved(name: str) -> Store:
-    """A link's target is written, and the link stays."""
+    """Follow a symbolic link, so that its target is written and the link stays."""
     return Store(name if is_url(name) else Store(name).place)
 
 

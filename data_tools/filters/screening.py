@@ -47,7 +47,7 @@ class Amount(NamedTuple):
         return Amount(*map(sum, zip(self, other, strict=True)))
 
     def reaches(self, wanted: "Amount") -> bool:
-        """Whether it has as much of any one thing that is wanted."""
+        """Whether it meets any one of the non-zero amounts that are `wanted`."""
         return any(have >= want > 0 for have, want in zip(self, wanted, strict=True))
 
 
@@ -59,7 +59,7 @@ class Report:
     number: int  # within its part
     split: str
     is_last: bool  # of its part
-    error: str  # what has stopped the reading, after its records
+    error: str  # the error that stopped the reading after its records
     found: Findings
     kept: Amount = field(default_factory=Amount)
     is_long: bool = False
@@ -113,7 +113,7 @@ class Screener:
         return reports
 
     def findings(self, chunk: KeptChunk) -> Findings:
-        """Of a chunk that has lost documents since it was screened."""
+        """Inspect a chunk again, because it has lost documents since it was screened."""
         found, (table, content) = Findings(self.with_alphabet), chunk.read(self.work)
         for verdict, file, place, record in zip(table.rows["verdict"].tolist(), *content, strict=False):
             if verdict == KEPT:
@@ -186,7 +186,7 @@ class _Chunk:
         return document._replace(record=long_record(self._work, name, self._long))
 
     def _compare(self) -> np.ndarray | None:
-        """Drop what gives a benchmark away, and give the MinHash bands of every row."""
+        """Drop the documents that overlap a benchmark, and return the MinHash bands of every row."""
         if not self._curation:
             return None
         rows = [row for row, reason in enumerate(self._reasons) if not reason]
@@ -218,7 +218,7 @@ class _Chunk:
                 report.bad += [(row, self._bad[row].summary(file))] * (len(report.bad) < LISTED_BAD_RECORDS)
 
     def _save(self, group: Group, bands: np.ndarray | None) -> None:
-        """The report is saved last, and not after an error, whose cause may be gone the next time."""
+        """Save the chunk. Its report goes last, and not after an error, which may be fixed before the next run."""
         report, documents = self._report, self._documents
         table = Table(bytearray(len(documents) * ROW.itemsize))
         rows = table.rows

@@ -9,7 +9,7 @@ from data_tools.filters.measures import Measured
 
 @dataclass(frozen=True)
 class Selection:
-    """The budgets apply to the training input, before any of it is held out."""
+    """Which documents to keep. The budgets apply to the training input, before any of it is held out."""
 
     dedup: bool = False
     min_length: int = 0
@@ -22,7 +22,7 @@ class Selection:
         return bool(self.max_documents or self.max_size or self.has_token_budget)
 
     def reason_to_drop(self, document: Measured) -> str | None:
-        """As far as the document alone decides that."""
+        """Why to drop a document, if that can be decided without the others."""
         record, length = document.record, document.size
         if isinstance(record, TokenFile) and (self.dedup or self.min_length):
             raise InputError(f"--dedup and --min-length are for text, and {record.name} holds ids. Leave them out.")

@@ -65,7 +65,7 @@ def _written(value: Any) -> str:
 
 @dataclass(frozen=True)
 class _UserFilter:
-    """It holds the file's content, so that a worker needs no copy, and a changed file has its decisions made anew."""
+    """A function in a user's file. It holds the source, so workers need no copy, and an edit changes the cache key."""
 
     path: str = field(repr=False)
     folder: str = field(repr=False)

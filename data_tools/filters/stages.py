@@ -25,7 +25,7 @@ class Stage:
 
 
 def stages_of(decision: Decision, curation: Curation, dedup: bool) -> list[Stage]:
-    """In the order in which they run. Without curation there are none, as the manifest counts exact copies anyway."""
+    """The stages in the order in which they run. Empty without curation, as the manifest counts copies anyway."""
     others = {DECONTAMINATE: bool(curation.benchmarks), DUPLICATE[0]: dedup and bool(curation)}
     others |= {NEAR_DUPLICATE[0]: curation.finds_near_copies}
     names = [*(each.name for each in curation.filters), *(name for name, is_on in others.items() if is_on)]

@@ -40,11 +40,11 @@ class Kept:
     holdout: Holdout | StratifiedHoldout
 
     def measured(self) -> Iterator[Measured]:
-        """By the split of their input."""
+        """Each document with its size and hashes, under the split of its input."""
         return chain.from_iterable(chunk.measured(self.work) for chunk in self.chunks)
 
     def documents(self) -> Iterator[Document]:
-        """With their final split."""
+        """Each document under its final split, after validation data is held out."""
         return self.holdout.apply(self.measured())
 
 
@@ -108,7 +108,7 @@ class Surveyor:
         self._reader = CorpusReader(corpus, screener, self.workers)
 
     def samples(self, size: int) -> Iterator[tuple[Kept, bool]]:
-        """Ever more of the corpus, from at least `size` bytes of training text, and whether each is all there is."""
+        """Growing samples of the corpus, from `size` bytes of training text, and whether each is the whole of it."""
         self._reader.read(Amount(self.selection.max_documents or 0, bytes=size))
         while True:
             decision = self._decide(self.selection)
@@ -119,7 +119,7 @@ class Surveyor:
             self._reader.read_more()
 
     def decide(self, max_size: int | None = None) -> Decision:
-        """Read as much as the budgets take."""
+        """Read until a budget or the input ends, and decide which documents are kept."""
         selection = replace(self.selection, max_size=max_size or self.selection.max_size)
         self._reader.read(Amount(selection.max_documents or 0, selection.max_size or 0))
         while not (decision := self._decide(selection)).budget_reached and self._reader.read_more():

@@ -45,7 +45,7 @@ def files_in(source: Source, chooser: Chooser, depth: int = 0) -> Iterator[Sourc
 
 
 def _zip_members(source: Source) -> Iterator[_Member]:
-    """By name, as in a folder."""
+    """The members sorted by name, as the files of a folder are."""
     with source.open_seekable() as file, _checked(source, zipfile.ZipFile, file) as archive:
         for member in archive.infolist():
             member.filename = member.filename.replace("\\", "/")  # as some Windows programs write it
@@ -65,7 +65,7 @@ def _zip_members(source: Source) -> Iterator[_Member]:
 
 
 def _tar_members(source: Source) -> Iterator[_Member]:
-    """As they are stored, since a compressed archive can be read only in that order."""
+    """The members in their stored order, the only one in which a compressed archive can be read."""
     with source.open() as file, _checked(source, partial(tarfile.TarFile, fileobj=file)) as archive:
         while member := _checked(source, archive.next):
             archive.members.clear()  # or else it holds every header

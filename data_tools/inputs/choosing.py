@@ -21,7 +21,7 @@ _NAMES_KEPT = 3
 
 @dataclass
 class Choices:
-    """What has come of choosing files."""
+    """What was chosen and what was skipped, for the report to the user."""
 
     formats: set[str] = field(default_factory=set)
     skipped: int = 0
@@ -33,7 +33,7 @@ class Choices:
         self.add(Choices(skipped=1, skipped_names=[name]))
 
     def take(self) -> "Choices":
-        """A copy, after which this one begins anew."""
+        """Return what has been recorded so far, and reset this object."""
         taken = replace(self)
         vars(self).update(vars(Choices()))
         return taken
@@ -53,7 +53,7 @@ class Chooser:
     as_first_release: bool = False
 
     def format_of(self, name: str) -> str | None:
-        """As `format_by_name`."""
+        """The format that a name implies, or None. The first release had no rule for HTML and other markup."""
         format = format_by_name(name)
         return None if self.as_first_release and (format == "html" or is_markup(name)) else format
 

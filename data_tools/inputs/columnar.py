@@ -11,7 +11,7 @@ from data_tools.inputs.rows import Row
 from data_tools.inputs.source import BLOCK, Source
 from data_tools.inputs.values import Values, without_nulls
 
-_BATCH = 256  # rows, each of which may be a book
+_BATCH = 256  # rows. It is small, since one row may be a whole book
 
 
 def parquet_rows(source: Source, options: ReadOptions) -> Iterator[Row]:

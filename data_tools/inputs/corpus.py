@@ -56,11 +56,11 @@ class Corpus:
     sources: dict[str, list[Source]]  # by split, train first
     options: ReadOptions
     skipped_files: int  # without those in archives
-    bad_records: list[str] = field(default_factory=list)  # from the latest pass, as is `bad_count`
+    bad_records: list[str] = field(default_factory=list)  # from the latest call of `documents`, as is `bad_count`
     bad_count: int = 0
     extra: frozenset[str] = frozenset()  # the files of labelled training inputs after the first
     reading: RowReading = field(default_factory=RowReading)
-    choices: Choices = field(default_factory=Choices)  # as finding, and then reading, makes them
+    choices: Choices = field(default_factory=Choices)  # filled while files are found, and read
 
     @classmethod
     def find(
@@ -148,7 +148,7 @@ class Corpus:
         meter.advance(source.size)
 
     def records(self, file: Source, is_extra: bool = False) -> Iterator[tuple[str, Record | BadRecord]]:
-        """Each record of a file that is no archive, after its place."""
+        """The place and the record of everything in a file that is not an archive."""
         options = self.options
         if file.format not in _ROW_READERS and options.label_field:
             options.check_they_apply([file.format])
@@ -174,7 +174,7 @@ class Corpus:
         return placed_records(rows, file.name, options, self.reading, whole)
 
     def report_choices(self, is_complete: bool = True) -> None:
-        """Say what reading has left out. Once it `is_complete`, refuse a flag that has applied to nothing."""
+        """Report what was not read. If the reading `is_complete`, refuse a flag that applied to no file."""
         choices = self.choices
         _report_skipped("Files skipped in archives", choices.skipped_names, choices.skipped)
         if choices.other_responses:

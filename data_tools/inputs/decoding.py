@@ -32,7 +32,7 @@ class TextFile:
 
     @classmethod
     def of(cls, source: Source, encoding: str | None) -> "TextFile":
-        """A BOM overrides `encoding`, so that one flag serves a folder of old and new files."""
+        """Find the file's encoding. A BOM overrides `encoding`, so that one flag serves a folder of mixed files."""
         head = source.head()
         encoding = bom_encoding(head) or encoding
         if not encoding and (bad := full_of_nuls(head, "line 1")):
@@ -77,7 +77,7 @@ class TextFile:
 
 
 def full_of_nuls(head: bytes, place: str) -> BadRecord | None:
-    """NUL is valid UTF-8, so decoding would pass."""
+    """Detect binary data, or UTF-16 without a BOM. NUL is valid UTF-8, so decoding alone would not."""
     if head.count(0) <= max(1, len(head) // 10):
         return None
     cause = "it is full of NUL bytes, so it is binary, or UTF-16 without a BOM"

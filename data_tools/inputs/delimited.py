@@ -78,7 +78,7 @@ def _first_rows(head: str, delimiter: str, options: ReadOptions, skips_spaces: b
         for cells in islice(filter(any, reader), HEADER_WITHIN):
             is_spaced = len(cells) > 1 and all(cell == f" {cell.strip()}" for cell in cells[1:])
             rows.append(Header(reader.line_num, delimiter, cells, is_spaced or skips_spaces))
-    # Only without those spaces do the quotation marks after them count.
+    # A quotation mark after ", " opens a quoted cell only if such spaces are skipped, so parse again.
     if options.no_header and not skips_spaces and 2 * sum(row.is_spaced for row in rows) > len(rows):
         return _first_rows(head, delimiter, options, skips_spaces=True)
     return [row._replace(is_spaced=skips_spaces) for row in rows] if options.no_header else rows

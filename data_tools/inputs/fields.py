@@ -32,7 +32,7 @@ RowToRecord = Callable[[Values], Record]
 
 @dataclass(frozen=True)
 class RowReading:
-    """What a conversion adds to the flags, once it has its tokenizer."""
+    """How rows are read, beyond what the flags say: this depends on the tokenizer, and on earlier shards."""
 
     chat_pairs: ChatPairs = "none"
     use: FieldUse = field(default_factory=FieldUse)
@@ -102,7 +102,7 @@ def useful_columns(names: Iterable[str], options: ReadOptions, of_pairs: bool = 
 
 
 def columns_to_load(names: list[str], options: ReadOptions) -> list[str]:
-    """Those that may be read, as the others can be large. If none is useful, all, for the error message to list."""
+    """The columns that may be needed, as others can be large. If none is useful, all, for the error to list."""
     useful = useful_columns(names, options)
     is_text = options.text_field or options.label_field or all(normalized(name) in _TEXTS for name in useful)
     companions = () if is_text else (*COMPANIONS, "chosen")
@@ -189,7 +189,7 @@ def _as_preference(values: Values, options: ReadOptions, reader: PreferenceReade
 
 
 def _ways_to_read(values: Values, options: ReadOptions, dialogues: DialogueReader, where: str) -> dict[str, partial]:
-    """By the flags that would choose each. Its arguments are the columns that it reads."""
+    """Each possible reader of a row, by the flags that would choose it. Its `args` are the columns that it reads."""
     column = partial(_column, values, options, where)
     if named := _named(options):
         columns = [column(name) for name in named]

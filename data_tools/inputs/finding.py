@@ -61,7 +61,7 @@ class Finder:
                 skipped, found = len(self.skipped), list(self._expand(name, split))
             except OSError as error:
                 raise InputError(f"Cannot read {error.filename or name}: {error.strerror}. Fix that.") from None
-            is_excluded = [source.name for source in self.skipped[skipped:]] == [name]  # as of those that a shell lists
+            is_excluded = [source.name for source in self.skipped[skipped:]] == [name]  # e.g. from a shell's glob
             if not found and not is_excluded:
                 raise InputError(NOTHING_CHOSEN.format(name))
             sources += found
@@ -168,7 +168,7 @@ class Finder:
                 self.skipped.append(self._source(name, UNREADABLE, status))
 
     def _files_below(self, folder: Path, above: frozenset[str] = frozenset()) -> Iterator[tuple[str, Status]]:
-        """Each file, through links. A hidden folder such as .git, or a link loop, stands as one that is no file."""
+        """Each file, following links. A hidden folder such as .git, or a link loop, is listed once, as `_NO_FILE`."""
         above |= {os.path.realpath(folder)}
         for path in (folder / name for name in sorted(os.listdir(folder)) if name != WORK_FOLDER):
             if path.is_dir() and not path.name.startswith(".") and os.path.realpath(path) not in above:

@@ -42,7 +42,7 @@ class NoHeader(InputError):
 
 
 def choose_header(rows: list[Header], name: str, source: Source, options: ReadOptions) -> Header:
-    """`rows` are the first of the table, as each possible delimiter splits them, the likeliest delimiter first."""
+    """Find the header among a table's first `rows`, as each possible delimiter splits them, the likeliest first."""
     if options.no_header:
         return _numbered(rows, name, options, source.loads_all_columns)
     by_line = sorted(rows, key=lambda row: (row.line, -len(row.names)))
@@ -106,7 +106,7 @@ def _typical_rows(rows: list[Header]) -> list[Header]:
 
 
 def _used(names: list[str], source: Source, options: ReadOptions) -> list[str]:
-    """The columns that will be read. None if no record can be made from them."""
+    """The columns that will be read. Empty if no record can be made from them."""
     useful = useful_columns(names, options, of_pairs=source.loads_all_columns)
     return list(filter(None, names)) if useful and source.loads_all_columns else useful
 

@@ -41,7 +41,7 @@ def read_messages(name: str, given: Any) -> list[tuple[Turn, bool]]:
 
 
 def read_tools(given: Any, are_bare: bool) -> list[Any]:
-    """With `are_bare`, a function's description may lack the wrapper that templates expect."""
+    """The tools as chat templates take them. With `are_bare`, a function that lacks its wrapper gets one."""
     tools = as_json("tools", given, "list of tools")
     tools = [tools] if isinstance(tools, dict) else tools or []
     if isinstance(tools, list):
@@ -66,7 +66,7 @@ def _message(given: Values) -> tuple[Turn, bool]:
     if calls := _calls(calls) if calls else None:
         fields["tool_calls"] = calls
     if content is None and not (calls or role == "tool" or fields.keys() & REASONING):
-        text_of(body, given)  # which says whether it is null or absent
+        text_of(body, given)  # raises, and says whether it is null or absent
     is_wanted = _is_wanted(fields) if role == "assistant" else False
     return fields | {"role": role, "content": _content(body, content, role)}, is_wanted
 
@@ -100,7 +100,7 @@ def _calls(given: Any) -> list[Turn]:
 
 
 def _call(call: Any) -> Turn:
-    """OpenAI's arguments are JSON in a string, which a template would encode a second time."""
+    """A tool call with its arguments parsed. OpenAI's are a JSON string, which a template would encode again."""
     if isinstance(call, dict) and "function" not in call:
         named = {key: value for key, value in call.items() if key not in ("id", "type")}
         call = {"type": "function", "function": named} | ({"id": call["id"]} if "id" in call else {})

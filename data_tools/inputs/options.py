@@ -94,7 +94,7 @@ class ReadOptions:
 
 
 def pop_read_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    """Take those that are fields of `ReadOptions` out of a function's keywords."""
+    """Remove the fields of `ReadOptions` from a function's keywords, and return them."""
     return {field.name: flags.pop(field.name) for field in fields(ReadOptions) if field.name in flags}
 
 

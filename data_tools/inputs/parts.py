@@ -15,10 +15,10 @@ from data_tools.inputs.corpus import Corpus, Entry
 from data_tools.inputs.json_rows import can_be_read_in_spans
 from data_tools.inputs.source import Source, Span, local_version
 
-PART_BYTES = (2**20, 2**23)  # the least and the most. A small corpus has small parts, so that it too is shared out
+PART_BYTES = (2**20, 2**23)  # min and max. A small corpus gets small parts, so that all workers have some
 _PARTS_WANTED = 16
-_FILE_BYTES = 4096  # what opening a file counts for
-_RECORD_CHARACTERS = 64  # what holding a record counts for
+_FILE_BYTES = 4096  # the cost of opening a file, as bytes of a part
+_RECORD_CHARACTERS = 64  # the overhead of a record in memory, as characters
 _REQUESTS_AT_ONCE = 16
 
 
@@ -26,7 +26,7 @@ _REQUESTS_AT_ONCE = 16
 class Part:
     split: str
     sources: tuple[Source, ...]
-    most: int  # about the characters in a group of its records
+    most: int  # roughly the most characters in one `Group` of its records
 
     @property
     def size(self) -> int:
@@ -43,11 +43,11 @@ class Group:
 
     entries: list[Entry]
     is_last: bool = False
-    error: str = ""  # what has stopped the reading, after these
+    error: str = ""  # the error that stopped the reading after these entries
 
 
 def parts_of(corpus: Corpus) -> list[Part]:
-    """They depend on the files alone. The shards do not depend on them."""
+    """Divide the corpus. The parts depend only on the files, and the shards do not depend on the parts."""
     size = min(max(2 ** (corpus.size // _PARTS_WANTED).bit_length(), PART_BYTES[0]), PART_BYTES[1])
     size, parts = size if corpus.size else PART_BYTES[1], []
     for split, sources in corpus.sources.items():
@@ -66,7 +66,7 @@ def parts_of(corpus: Corpus) -> list[Part]:
 
 
 def _spans(corpus: Corpus, size: int, source: Source) -> list[Source]:
-    with suppress(InputError):  # which reading it will report in its turn
+    with suppress(InputError):  # the error is reported when the file is read
         if not corpus.options.label_field and can_be_read_in_spans(source, corpus.options):
             version = source.store.status().version if is_url(source.name) else source.version
             spans = (Span(start, min(start + size, source.size)) for start in range(0, source.size, size))
@@ -101,7 +101,7 @@ def read_groups(corpus: Corpus, part: Part, on_read: Callable[[int], object] | N
 
 
 def _in_memory(sources: tuple[Source, ...]) -> Iterator[Source]:
-    """Small objects, fetched several at a time. A reader opens a file more than once."""
+    """The sources, with small remote objects fetched in parallel and kept, as a reader opens a file several times."""
     if len(sources) == 1 or not any(is_url(source.name) for source in sources):
         return iter(sources)
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
@@ -116,7 +116,7 @@ def _fetched(source: Source) -> Source:
 
 
 def _require_unchanged(source: Source) -> None:
-    """An object that is read from its start is checked with every request."""
+    """Refuse a file that has changed. A remote object that is read whole is checked by `ReadAhead` instead."""
     if source.copy or not source.version or (is_url(source.name) and not source.span):
         return
     with suppress(FileNotFoundError):

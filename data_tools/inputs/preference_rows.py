@@ -36,7 +36,7 @@ class PreferenceReader:
         return _preference(*sides)
 
     def whole(self, chosen: str, rejected: str, values: Values) -> Preference:
-        """Each side has the prompt in it, as far as the two agree."""
+        """Read a row without a prompt column. The prompt is what the two sides begin with."""
         names = chosen, rejected
         if any(isinstance(parsed(value_of(name, values)), list | dict) for name in names):
             return _preference(*(self.dialogues.chat(name, values, adds_chosen=False) for name in names))
@@ -63,7 +63,7 @@ def _awaits_assistant(prompt: object) -> bool:
 
 
 def _before_last_space(text: str) -> int:
-    """A space belongs to the token of the word after it."""
+    """Where the last white space begins, since a space belongs to the token of the word after it."""
     spaces = list(re.finditer(r"\s+", text))
     return spaces[-1].start() if spaces else len(text) * (not text.isascii())  # some scripts have no spaces
 

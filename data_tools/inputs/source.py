@@ -67,7 +67,7 @@ class Source:
 
     @property
     def stored_bytes(self) -> int:
-        """Of the file, or of the part of it that is read."""
+        """The size of the file, or of the span of it that is read."""
         return self.span.stop - self.span.start if self.span else self.size
 
     @property
@@ -138,7 +138,7 @@ class Source:
 
 
 def local_version(status: os.stat_result) -> str:
-    """Without the inode, which a network disk may number otherwise on each machine."""
+    """A file's size and time. The inode is left out, as a network disk may number it differently on each machine."""
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 

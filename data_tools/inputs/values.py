@@ -60,7 +60,7 @@ def normalized(name: str) -> str:
 
 
 def is_blank(value: Any) -> bool:
-    """Tables have many ways to leave a cell empty, NaN among them."""
+    """Whether a cell is empty, in any of the ways that tables write that, NaN among them."""
     return value is None or value in ("", [], {}) or value != value
 
 
@@ -98,7 +98,7 @@ def as_json(name: str, value: Any, kind: str) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every mapping of a column all the keys that any has, with nulls for those that it lacked."""
+    """Remove null fields. Arrow gives every mapping of a column all the keys that any has, filled with nulls."""
     if isinstance(value, dict):
         return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -20,7 +20,7 @@ from data_tools.inputs.source import Source
 _DEEPEST = 2000  # `div` elements within each other. The time to find the main text grows with the square of that
 _HEAD_BYTES = 2**16
 _COMMENT = re.compile(r"<!--.*?(-->|\Z)", re.DOTALL)
-# They read each of these encodings as its superset.
+# Browsers read each of these encodings as its superset.
 _AS_BROWSERS_DO = {
     "shift_jis": "cp932",
     "euc_kr": "cp949",
@@ -44,7 +44,7 @@ def html_page(source: Source, options: ReadOptions) -> Page:
 
 
 def crawled_pages(source: Source, options: ReadOptions, choices: Choices) -> Iterator[Page]:
-    """Requests and metadata are passed over. So are responses that are no page, which are counted."""
+    """The pages of a crawl. Requests and metadata are skipped, and other responses are counted in `choices`."""
     warcio = import_extra("warcio.archiveiterator", "web", f"Reading {source.name}")
     with source.open() as file:
         file.read(3 * file.peek(3).startswith(b"\xef\xbb\xbf"))
@@ -105,7 +105,7 @@ def _text_of(
 
 
 def _encodings(content: bytes, content_type: str, source: Source, options: ReadOptions) -> list[str]:
-    """Those to try. UTF-8 comes first: a page that is saved again keeps its label, and little else passes for it."""
+    """The encodings to try. UTF-8 is first: a re-saved page keeps its old label, and little else is valid UTF-8."""
     if by_bom := bom_encoding(content):
         return [by_bom]
     head = _COMMENT.sub("", content[:_HEAD_BYTES].decode("latin-1")) if "html" in content_type else ""

@@ -74,7 +74,7 @@ class Assembler:
             self._record()
 
     def _store(self, split: str, tally: Tally) -> None:
-        """`tally` is of the jobs that lie wholly in this shard and those before it."""
+        """Start to write the split's next shard. `tally` counts the jobs that lie wholly in it and earlier shards."""
         if (shard := self._next.get(split)) and shard.filled:
             stored = self._pool.then(_write, self._out / split, shard.number, self._layout, shard.ranges, *shard.ids)
             self._storing.append((split, stored, tally))

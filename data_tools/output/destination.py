@@ -105,7 +105,7 @@ class Destination:
         self.drop_journal()
 
     def drop_journal(self) -> None:
-        """With the work folder, and what killed workers have left of the shards that they were writing."""
+        """Remove the journal, the work folder, and any half-written shards that killed workers have left."""
         (self.store.patient() / WORK_FOLDER).remove_folder()
         for split in () if self.store.is_remote else SPLITS:
             for half_written in (self.store / split).path.glob(".shard.*.mds.*.tmp"):

@@ -1,4 +1,4 @@
-"""Tells the converter's own files from those of other programs, which use the same names."""
+"""Distinguishes the converter's own files from those of other programs, which use the same names."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def list_tokenizer(out: Store, names: Iterable[str]) -> None:
 def _files(out: Store) -> dict[str, int]:
     sizes = out.files()
     for folder in (*SPLITS, "tokenizer"):
-        if not out.is_remote and (out / folder).path.is_symlink():  # a listing passes it by, and a write would not
+        if not out.is_remote and (out / folder).path.is_symlink():  # a listing skips a link, and a write follows it
             sizes |= {f"{folder}/{name}": size for name, size in (out / folder).files().items()}
     return sizes
 

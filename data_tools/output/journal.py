@@ -69,7 +69,7 @@ class Tally:
 
 @dataclass
 class Journal:
-    """It is written whole only when a run begins. After that each shard adds small files to the work folder."""
+    """The shards written so far. It is saved whole when a run begins, and then each shard adds small files."""
 
     settings: dict[str, Any]
     fingerprint: str
@@ -93,7 +93,7 @@ class Journal:
         (out / UNFINISHED).write(json.dumps(asdict(self) | {"format_version": _VERSION}).encode())
 
     def record(self, out: Store, split: str, entry: dict[str, Any], tally: Tally) -> None:
-        """Add a shard that is stored. A tally that lags behind only has more tokenized again."""
+        """Record a stored shard. If its tally is lost, a resumed run only tokenizes a little more again."""
         entries = self.shards.setdefault(split, [])
         (self._progress(out) / f"{split}.{len(entries)}.json").write(json.dumps(entry).encode())
         entries.append(entry)

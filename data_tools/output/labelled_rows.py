@@ -29,7 +29,7 @@ def encode_texts(tokenizer: Any, texts: Sequence[str], seq_len: int) -> tuple[li
 def encode_pairs(
     tokenizer: Any, pairs: Sequence[Sequence[str]], seq_len: int
 ) -> tuple[list[list[int]], list[int], list[int]]:
-    """As `encode_texts`, where the longer text of a pair is truncated first. Then the length of each first segment."""
+    """As `encode_texts`, for pairs: the longer text is truncated first. Also returns each first segment's length."""
     firsts, seconds = map(list, zip(*pairs, strict=True))
     whole = tokenizer(firsts, seconds, verbose=False)["input_ids"]
     cut = tokenizer(firsts, seconds, truncation=True, max_length=seq_len, return_token_type_ids=True)

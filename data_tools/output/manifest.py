@@ -83,7 +83,7 @@ class Manifest:
 
     @property
     def longest_document(self) -> int:
-        """Its tokens, or 0 if that is not known. Both dialogues of a preference count."""
+        """The tokens of the longest document, or 0 if that is not known. Both dialogues of a preference count."""
         return max((split.document_tokens.get("max", 0) for split in self.splits.values()), default=0)
 
     def write(self, shards: Store) -> None:
@@ -127,7 +127,7 @@ class Manifest:
 def manifest_of(
     survey: Survey, info: TokenizerInfo, splits: dict[str, Split], settings: dict[str, Any], engine: str
 ) -> Manifest:
-    """It has the lowest format version that can say all of it."""
+    """The manifest of a finished conversion, in the lowest format version that can express it."""
     version = PREFERENCE_VERSION if survey.kind == "preference" else FORMAT_VERSION
     return Manifest(
         seq_len=settings["seq_len"],

@@ -29,7 +29,7 @@ _FIRST_PREFERENCE = "preference pair, with its chosen and then its rejected answ
 def report_reading(
     corpus: Corpus, bad: int, listed: list[str], of_dialogues: bool = False, is_whole: bool = True
 ) -> None:
-    """What was not read. `bad` counts the records that were skipped, of which the first are `listed`."""
+    """Report what was not read. `bad` counts the skipped records, of which the first are `listed`."""
     corpus.report_choices(is_whole)
     if unread := corpus.reading.use.unread:
         more = f" and {len(unread) - 20:,} more" if len(unread) > 20 else ""
@@ -117,7 +117,7 @@ def _report_beginnings(found: Findings, tokenizer: FastTokenizer) -> None:
 
 
 def show_first_dialogue(kept: Kept, tokenizer: FastTokenizer, rules: EncodingRules) -> None:
-    """Show the first one that will be trained on. If there is none, refuse before anything is written."""
+    """Show the first training dialogue that fits a row. If there is none, refuse before anything is written."""
     encoder, lengths = DialogueEncoder(tokenizer, rules.keeps_special), set()
     for split, record in kept.documents():
         if split == "train" and isinstance(record, Answered):
@@ -136,7 +136,7 @@ def show_first_dialogue(kept: Kept, tokenizer: FastTokenizer, rules: EncodingRul
 
 
 def _marked(parts: list[tuple[str, bool]]) -> str:
-    """On one line, with escapes for whatever a terminal would act on."""
+    """A dialogue on one line, with its scored stretches in [[ ]] and its control characters escaped."""
     half, shown = _SHOWN_CHARACTERS // 2, []
     for text, is_scored in parts[:_SHOWN_STRETCHES]:
         short = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

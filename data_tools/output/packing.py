@@ -52,12 +52,12 @@ class RowLayout:
 
     @property
     def row_ids(self) -> int:
-        """The two dialogues of a preference are packed as two rows, and stored as one."""
+        """The ids in a stored row. The two dialogues of a preference are packed as two rows, and stored as one."""
         return self.seq_len * (2 if self.kind == "preference" else 1)
 
     @property
     def shard_rows(self) -> int:
-        """As they are packed."""
+        """The packed rows in a full shard, where a preference counts as two."""
         halves = self.row_ids // self.seq_len
         row_bytes = self.seq_len * (np.dtype(self.dtype).itemsize + self.with_flags) + 8  # with its length and offset
         return halves * max(1, (self.shard_bytes - _HEADER_BYTES) // (halves * row_bytes))

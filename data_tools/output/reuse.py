@@ -1,4 +1,4 @@
-"""Whether an earlier conversion, finished or not, is the one that is asked for now. It may be of format 1."""
+"""Whether an earlier conversion, finished or not and of any format version, matches the requested one."""
 
 import logging
 from dataclasses import replace
@@ -13,7 +13,7 @@ from data_tools.tokenizing.tokenizer import FastTokenizer, fingerprint, rules_fi
 
 log = logging.getLogger(__name__)
 
-# The settings that earlier shards lack. For each, the values that ask for its output: the default, or what it did.
+# Settings that older shards lack, and the values that match such shards. The last is what their release did.
 _ADDED: dict[str, tuple[Any, ...]] = {
     "bos": ("auto", "never"),
     "keep_special_tokens": (False,),
@@ -35,7 +35,7 @@ def require_same_settings(destination: Destination, earlier: Manifest | Journal,
 def require_same_tokenizer(
     destination: Destination, earlier: Manifest | Journal, pretrained: "FastTokenizer | None", custom: Customization
 ) -> None:
-    """It is compared with the stored one, as another version of the library may describe the same one otherwise."""
+    """Compare with the stored tokenizer and not its fingerprint, which may change with the library's version."""
     if isinstance(earlier, Journal) and not earlier.shards:
         return  # there is nothing to keep, and its tokenizer may be half stored
     ours = [name.removeprefix("tokenizer/") for name in destination.own_files if name.startswith("tokenizer/")]
@@ -69,13 +69,13 @@ def resumable(destination: Destination, settings: dict[str, Any], info: Tokenize
 
 
 def first_release_settings(earlier: Manifest | Journal | None) -> dict[str, bool]:
-    """One that was begun when HTML was read as text, and folders' archives and spreadsheets not at all, goes on so."""
+    """A conversion begun by the first release keeps its rules: HTML is text, and archives in folders are skipped."""
     is_old = earlier is not None and ("first_formats" in earlier.settings or "filter" not in earlier.settings)
     return {"first_formats": True} if is_old else {}
 
 
 def warn_if_outdated(destination: Destination, manifest: Manifest, tokenizer: FastTokenizer, bos: str) -> None:
-    """Format 1 stays as it is, since a run may be reading it."""
+    """Warn of what the first release did differently. Its shards are not replaced, as a run may be reading them."""
     if manifest.format_version > 1:
         return
     again = f"To correct that, convert again with --overwrite. A run on {destination.store} could then not resume."

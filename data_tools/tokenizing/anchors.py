@@ -93,7 +93,7 @@ class AnchoredChat:
         return f"{self.code}{len(self.anchors) - 1}z"
 
     def _escaped(self, value: Any) -> Any:
-        """Put a word without a number into each special token that is spelled out."""
+        """Break up each special token that a text spells out, with a code word that has no number."""
         if self.keeps_special:
             return value
         if isinstance(value, str):
@@ -107,6 +107,6 @@ class AnchoredChat:
 
 
 def unused_code(text: str) -> str:
-    """Plain letters, which pass unchanged through any filter of a template, such as `tojson`."""
+    """A prefix for code words that the text lacks. Plain letters pass unchanged through filters such as `tojson`."""
     longest = max((len(found) for found in re.findall("xq+", text)), default=2)
     return "x" + "q" * longest

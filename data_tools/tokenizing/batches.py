@@ -77,7 +77,7 @@ class Batcher:
     def _first_cut(self, record: Record, start: int, width: int) -> int | None:
         if not start or isinstance(record, TokenFile):
             return start
-        for length in (4 * _CONTEXT, width):  # the first will nearly always do
+        for length in (4 * _CONTEXT, width):  # the short one nearly always has a cut
             text = "".join(texts(slice_record(record, start - _CONTEXT, start + min(length, width))))
             places = range(_CONTEXT, len(text) - 2 * _CONTEXT, PIECE_CHARACTERS // 4)
             if cut := next(filter(None, (self._safe_cut(text, near) for near in places)), None):

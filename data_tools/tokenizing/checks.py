@@ -1,4 +1,4 @@
-"""What the survey learns by holding each document against the tokenizer, before any is tokenized."""
+"""Checks each document against the tokenizer during the survey: chat templates, and spelled-out special tokens."""
 
 from functools import cached_property
 from typing import Any
@@ -26,7 +26,7 @@ class TextChecks:
         return TextChecks, (self.tokenizer, self.keeps_special, self.pair_format)
 
     def __repr__(self) -> str:
-        """All that decides what it finds."""
+        """Everything that its findings depend on, since this is part of the work folder's keys."""
         tokenizer = self.tokenizer
         tokens = self._specials.all, tokenizer.bos_token, tokenizer.eos_token
         return f"TextChecks{(tokenizer.chat_template, *tokens, self.keeps_special)}"

@@ -44,7 +44,7 @@ def keeps_every_byte(tokenizer: FastTokenizer) -> bool:
 
 
 class DialogueEncoder:
-    """A special token that a message spells out is tokenized as ordinary text, unless it `keeps_special`."""
+    """Tokenizes dialogues. A special token that a message spells out is ordinary text, unless `keeps_special`."""
 
     def __init__(self, tokenizer: FastTokenizer, keeps_special: bool = False) -> None:
         self._tokenizer, self._keeps_special = tokenizer, keeps_special
@@ -107,7 +107,7 @@ class DialogueEncoder:
         return _Tokens(ids.tolist(), np.stack([begun[ends - lengths] - 1, begun[ends - 1]], axis=1))
 
     def _parts(self, text: str, cuts: list[int], restart: int, engine: Engine | None) -> Iterator[tuple[int, Any]]:
-        """Each part's offset and its tokens. At 0 and at `restart` a text begins, and at a cut it only goes on."""
+        """Each part's offset and tokens. A part at 0 or `restart` is tokenized as a new text, others as mid-text."""
         for offset, stop in pairwise([*sorted({0, restart, *cuts}), len(text)]):
             if offset not in (0, restart):
                 encoding = self._in_mid_text.encode(text[offset:stop], add_special_tokens=False)
@@ -115,7 +115,7 @@ class DialogueEncoder:
                 if (count := next(specials, None)) is None:
                     yield offset, encoding
                     continue
-                special = offset + encoding.offsets[count][0]  # from which on the usual spaces are added again
+                special = offset + encoding.offsets[count][0]  # the usual prefix spaces apply again from here
                 yield offset, self._in_mid_text.encode(text[offset:special], add_special_tokens=False)
                 offset = special
             part = text[offset:stop]
@@ -142,7 +142,7 @@ class DialogueEncoder:
 
 
 def _without_prefix(step: dict[str, Any]) -> dict[str, Any]:
-    """One mapping of a tokenizer's JSON. It may be the vocabulary, in which "type" is a token."""
+    """Turn off the prefix space in one mapping of a tokenizer's JSON. In the vocabulary, "type" may be a token."""
     changes: dict[str, Any] = {"Metaspace": {"prepend_scheme": "never"}, "ByteLevel": {"add_prefix_space": False}}
     if step.get("type") == "Prepend":
         return {"type": "Sequence", "normalizers": []}

@@ -28,7 +28,7 @@ class Job:
         return self.chunk.bytes // _windows(self.chunk)
 
     def without(self, done: dict[str, int]) -> "Job":
-        """What is left of it, where each split has so many jobs `done`."""
+        """This job without the splits for which it is done. `done` counts each split's finished jobs."""
         return replace(self, splits=tuple(split for split in self.splits if self.number >= done.get(split, 0)))
 
 
@@ -41,7 +41,7 @@ def jobs_of(kept: Iterable[KeptChunk], holdout: Holdout) -> list[Job]:
 
 
 def key_of_jobs(jobs: list[Job]) -> str:
-    """The same documents, from files that are divided otherwise, make other jobs."""
+    """Identifies the division into jobs, which differs if the same documents come in other files."""
     return key_of([(job.chunk.split, job.chunk.documents, job.window) for job in jobs], chunks.PIECE_UNITS)
 
 

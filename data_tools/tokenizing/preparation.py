@@ -18,7 +18,7 @@ from data_tools.tokenizing.tokenizer import FastTokenizer, load_tokenizer
 
 # Under --max-tokens, a new tokenizer is trained on at most this many characters for each token of the budget.
 _CHARACTERS_PER_TOKEN = 8
-_LIKELY_BYTES_PER_TOKEN = 5  # with less read, the search for the budget's end would have to begin again
+_LIKELY_BYTES_PER_TOKEN = 5  # sizes the first sample; one that is too small is tokenized again
 
 
 class TokenizerMaker:
@@ -29,11 +29,11 @@ class TokenizerMaker:
         self._customized = customization.apply
         self._like = self._customized(load_tokenizer(name)) if train_like else None
         self.pretrained = self._customized(load_tokenizer(name)) if self.choice.kind == "pretrained" else None
-        self.ready = self.stand_in if self.choice.kind == "bytes" else self.pretrained  # if it needs no text
+        self.ready = self.stand_in if self.choice.kind == "bytes" else self.pretrained  # None if it must be trained
 
     @cached_property
     def stand_in(self) -> FastTokenizer:
-        """One that is yet to be trained will have the special tokens and the template of this one."""
+        """A tokenizer with the final one's special tokens and template, for use before that is trained."""
         return self.pretrained or self._like or self._customized(vocabularies.byte_tokenizer())
 
     def train(self, training: Iterable[str], corpus_bytes: int, alphabet: set[str], threads: int) -> FastTokenizer:

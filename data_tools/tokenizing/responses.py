@@ -74,7 +74,7 @@ def _anchored(
 
 
 class _Finder:
-    """Ask it for each of the assistant's turns, in order."""
+    """Locates responses in a rendered chat. Call `response` for each of the assistant's turns, in order."""
 
     def __init__(self, chat: AnchoredChat, whole: Anchored) -> None:
         self.chat, self.whole, self.text = chat, whole, whole.text
@@ -90,7 +90,7 @@ class _Finder:
         self._closings: dict[str, str] = {}
 
     def response(self, turn: int) -> list[Span]:
-        """No stretch if the template leaves out all that the turn holds, and two if it puts a tool's result inside."""
+        """A turn's spans: none if the template omits the turn, and two if it puts a tool's result inside."""
         own, places = self._shown(turn), self.whole.places
         if self._of_turn[turn] and not own:
             return []
@@ -201,7 +201,7 @@ def _overlapping(spans: list[Span], others: list[Span]) -> list[Span]:
 
 
 def _unused_fields(template: ChatTemplate, messages: list[Turn], variables: dict[str, Any], text: str) -> list[str]:
-    """Of the fields that have no anchor."""
+    """The fields without an anchor that the template never reads or shows."""
     anchored = {"role", "content", "tool_calls", *REASONING}
     names = [name for message in messages for name in message if name not in anchored]
     unused = [f"the field '{name}' of a message" for name in names if name not in template.words]

@@ -1,4 +1,4 @@
-"""A tokenizer's chat template: rendering it, and what a few made-up chats show of its ways."""
+"""A tokenizer's chat template: rendering it, and probing its behaviour with a few made-up chats."""
 
 import inspect
 import json
@@ -143,7 +143,7 @@ class ChatTemplate:
 
     @cached_property
     def _content_kinds(self) -> set[type]:
-        """Given a list of parts, most templates fail or print it as Python would. A few take nothing else."""
+        """Whether it takes content as `str`, a `list` of parts, or both. Most fail on a list, or print its `repr`."""
         kinds: set[type] = set()
         for kind, wrap in ((str, str), (list, lambda text: [{"type": "text", "text": text}])):
             with suppress(Unusable):

@@ -1,4 +1,4 @@
-"""A benchmark's file, in LLM Foundry's formats or as BLiMP and GSM8K are published, as examples of one form."""
+"""Reads a benchmark's file, in LLM Foundry's formats or those of BLiMP and GSM8K, into examples of one form."""
 
 import tempfile
 from collections.abc import Callable

@@ -40,7 +40,7 @@ class Pass:
 def pack(
     requests: Sequence[Request], context: int, may_branch: bool, most_tokens: int, most_scored: int, most_rows: int
 ) -> list[Pass]:
-    """Without `may_branch` a row is one text, which requests share only if they differ in no more than its end."""
+    """Group requests into forward passes. Without `may_branch`, a row holds only texts that extend each other."""
     groups: list[list[_Row]] = []
     scored = 0
     for row in sorted(_rows(requests, context, may_branch), key=lambda row: -len(row.ids)):

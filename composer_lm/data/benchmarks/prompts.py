@@ -37,7 +37,7 @@ class Benchmark:
 
     @cached_property
     def cot_delimiter(self) -> str:
-        """Empty if the answers come without reasoning."""
+        """The text between reasoning and its answer. Empty if the answers come without reasoning."""
         if self.task.cot_delimiter is not None:
             return self.task.cot_delimiter
         return "\n#### " if any(example.reasoning for example in self.all_examples) else ""
@@ -64,7 +64,7 @@ class Benchmark:
         return self.task.question_prelimiter + question, self._written(example, option)[1].lstrip()
 
     def _written(self, example: Example, option: int) -> tuple[str, str]:
-        """A line break or a space that the example has already is not doubled by the delimiter."""
+        """An option's context and continuation. White space that the example has is not doubled by the delimiter."""
         context, continuation = example.options[option]
         delimiter = self._delimiter
         if context[-1:].isspace():
@@ -119,6 +119,6 @@ def read_benchmarks(tasks: Sequence[IclTask]) -> list[Benchmark]:
 
 
 def _cut_before_space(context: str, continuation: str) -> tuple[str, str]:
-    """White space belongs to the word after it, as tokenizers have it."""
+    """Move the context's trailing white space to the continuation, as tokenizers join it to the next word."""
     kept = context.rstrip()
     return kept, context[len(kept) :] + continuation

@@ -36,7 +36,7 @@ class Encoded:
 
 
 def encode(benchmark: Benchmark, tokenizer: Any, context: int) -> Encoded:
-    """`context` is the most tokens that the model reads at once."""
+    """Tokenize a benchmark, for a model that reads at most `context` tokens at once."""
     encoded, task = Encoded([], [], [], []), benchmark.task
     context, characters = min(context, task.max_seq_len or context), set[str]()
     for example, options in zip(benchmark.examples, _tokenized(benchmark, tokenizer), strict=True):
@@ -104,7 +104,7 @@ def _windows(before: list[int], after: list[int], context: int, option: int) -> 
 
 
 def _unknown(tokenizer: Any, characters: set[str]) -> list[str]:
-    """Those that a tokenizer without bytes leaves out."""
+    """The characters for which the tokenizer has no token, and which it so leaves out."""
     visible = sorted(character for character in characters if not character.isspace())
     ids = tokenizer(visible, add_special_tokens=False)["input_ids"]
     return [character for character, found in zip(visible, ids, strict=True) if not found]

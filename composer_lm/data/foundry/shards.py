@@ -49,7 +49,7 @@ def describe_foreign(folder: Store, index: bytes, tokenizer: Callable[[], Any] |
 
 
 def ids_in(column: Any, id_type: str) -> np.ndarray:
-    """Older shards hold a row's ids as bytes, and do not say of which type."""
+    """A column's ids as an array. Older shards hold them as bytes, without their dtype."""
     return np.frombuffer(column, id_type) if isinstance(column, bytes) else np.asarray(column)
 
 

@@ -14,7 +14,7 @@ from data_tools.tokenizing.dialogues import SCORED, STARTS_DOCUMENT, Dialogue
 
 
 def stored_rows(location: str, split: str | None, id_type: str) -> Iterator[dict[str, Any]]:
-    """`id_type` is that of the ids in a column of bytes."""
+    """The rows of a split's MDS shards. `id_type` is the dtype of ids that are stored as bytes."""
     from streaming.base.format.mds.encodings import mds_decode
 
     folder, index = find_foreign(Store(location), split)

@@ -79,7 +79,7 @@ def _find_text(
 
 
 def _text(data: Dataset | Stream, split: str | None, recipe: Recipe, as_released: bool) -> dict[str, Any]:
-    """The keys that turn `data` to its tokenized copy, if it is MDS shards of text."""
+    """The keys that point `data` to its tokenized copy, if it is MDS shards of text."""
     if not (found := _find_text(data, split, recipe, as_released)):
         return {}
     if as_released:
@@ -106,7 +106,7 @@ def _digest(content: object, tokenizer: Any, seq_len: int, as_released: bool) ->
 
 
 def _once(out: Path, write: Callable[[Path], None]) -> str:
-    """The first rank to come writes, and the others wait for it. The manifest is written last."""
+    """Write the shards unless their manifest is there. The first rank to come does it, and the others wait."""
     out = out.expanduser()
     try:
         lock = FileLock(out.with_suffix(".lock")).acquire()

@@ -1,4 +1,4 @@
-"""One mapping of a Foundry recipe, and what can become of a key in it. A key that no rule takes goes to the schema."""
+"""One mapping of a Foundry recipe, and the operations that translate its keys. The rest go to the schema."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ class Section:
 
     values: dict[str, Any]
     place: Place
-    notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # the keys that each is about
+    notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # each note's keys
 
     def __truediv__(self, key: str) -> "Section":
         """The mapping under `key`. Anything else there is the schema's to refuse, and reads as empty."""
@@ -60,7 +60,7 @@ class Section:
         return choices[given]
 
     def drop_nulls(self, but: str = "") -> None:
-        """To Foundry, null stands for the default."""
+        """Remove the null values, which to Foundry mean the default."""
         for key in [key for key, value in self.values.items() if value is None and key != but]:
             del self.values[key]
 

@@ -56,7 +56,7 @@ def translate_callbacks(callbacks: Section) -> None:
 
 
 def translate_hf_checkpointer(top: Section) -> None:
-    """It becomes the export at the end of the run, in the folder that Foundry gives its last one."""
+    """Turn Foundry's `hf_checkpointer` into the export at the end of the run, in the folder of its last one."""
     if "hf_checkpointer" not in (top / "callbacks").values:
         return
     saver = (top / "callbacks").take("hf_checkpointer")

@@ -49,7 +49,7 @@ def from_foundry(tree: Tree, written: Tree, root: Place) -> Tree:
 
 
 def _is_foundrys(top: Section) -> bool:
-    """Foundry requires a tokenizer's `name`, and `max_seq_len` in a dataset. Ours have none of the other signs."""
+    """Whether a recipe is Foundry's: it has a tokenizer's `name`, and a key or a name that ours never have."""
     loader = top / "train_loader"
     return "name" in (top / "tokenizer").values and (
         "max_seq_len" in (loader / "dataset").values
@@ -137,7 +137,7 @@ def _machine(top: Section) -> None:
 
 
 def _variables(top: Section, written: Tree) -> None:
-    """Older recipes keep their variables at the top."""
+    """Move the variables that older recipes keep at the top level into `variables`."""
     top.replace("flatten_metadata", SPEED_ONLY)
     read = {"metadata", *re.findall(r"\$\{(\w+)", str(written))}
     for key in [key for key in top.values if key in read and key not in Recipe.model_fields]:

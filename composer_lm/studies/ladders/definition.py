@@ -56,8 +56,8 @@ class LadderFile(Budgets):
 class Rung:
     size: str
     steps: int
-    stable_steps: int  # those before its cooldown
-    parent: "Rung | None"  # the shorter one from whose last stable step it continues
+    stable_steps: int  # the steps before its cooldown
+    parent: "Rung | None"  # the shorter rung from whose last stable step it continues
     data: str = ""  # the fingerprints of its shards
 
     @property
@@ -93,7 +93,7 @@ class Ladder:
         return Path(self.file.ladder_dir or f"ladders/{self.file.name}").expanduser()
 
     def budgets_of(self, size: str) -> Budgets:
-        """Its own, or else the ladder's."""
+        """A size's own budgets, or else the ladder's."""
         own = {key: value for key, value in self.file.sizes[size].items() if key in Budgets.model_fields}
         with (place := self.place / "sizes" / size).blamed_for(ValueError):
             budgets = Budgets.model_validate(own) if own else self.file
@@ -139,7 +139,7 @@ class Ladder:
 
 
 def _dotted(settings: Options, prefix: str = "") -> Iterator[str]:
-    """As overrides. `model: {d_model: 64}` changes that one key, as it does in a recipe that extends another."""
+    """Nested settings as overrides. `model: {d_model: 64}` changes that one key, as it does under `extends`."""
     for key, value in settings.items():
         is_section = isinstance(value, dict) and value
         yield from _dotted(value, f"{prefix}{key}.") if is_section else as_overrides({f"{prefix}{key}": value})

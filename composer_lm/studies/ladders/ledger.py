@@ -1,4 +1,4 @@
-"""What a ladder remembers of each size: its terms, who trains it, and its rungs' results."""
+"""What a ladder records of each size: its settings, which process trains it, and its rungs' results."""
 
 import io
 import json
@@ -91,7 +91,7 @@ class Ledger:
         return self.optuna.create_study(storage=self.storage, study_name=name, load_if_exists=True)
 
     def _claim_in_storage(self, size: str, owner: Store) -> bool:
-        """The database numbers the claims, and the first that was completed holds."""
+        """Whether this folder owns a size. The database numbers the claims, and the first complete one wins."""
         if not owner.version():
             owner.write(uuid.uuid4().hex.encode())
         study, ours = self._study(size), owner.read().decode()

@@ -100,14 +100,14 @@ class Fit:
 
     @cached_property
     def held_out(self) -> HeldOut | None:
-        """The run with the most compute, from all the others. None if those are too few."""
+        """The run with the most compute, predicted from all the others. None if those are too few."""
         parameters, tokens, _ = self.points
         largest = self.points.flops.argmax()
         return self._without((parameters == parameters[largest]) & (tokens == tokens[largest]))
 
     @cached_property
     def held_out_size(self) -> HeldOut | None:
-        """The largest size's longest run, from the smaller sizes alone."""
+        """The largest size's longest run, predicted from the smaller sizes alone."""
         return self._without(self.points.parameters == self.points.parameters.max())
 
     def _without(self, is_left_out: np.ndarray) -> HeldOut | None:

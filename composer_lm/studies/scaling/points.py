@@ -57,7 +57,7 @@ def points_of_runs(runs: Sequence[History], metric: str, non_embedding: bool) ->
 
 
 def points_of_table(file: str, metric: str | None, non_embedding: bool, where: Mapping[str, str]) -> list[Point]:
-    """The rows whose columns have the values in `where`."""
+    """The points in a CSV file, from the rows whose columns have the values in `where`."""
     try:
         text = decode(Store(file).read())
     except (FileNotFoundError, UnicodeDecodeError) as error:

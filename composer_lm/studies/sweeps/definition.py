@@ -138,7 +138,7 @@ class Sweep:
         return self.folder / f"trial-{number}"
 
     def run_folder(self, number: int, seed: int | None = None) -> Path:
-        """Of a trial's run under one of the `seeds`. Without those, it is the trial's own."""
+        """The folder of a trial's run under one of the `seeds`. Without those, it is the trial's own."""
         return self.trial_folder(number) if seed is None else self.trial_folder(number) / f"seed-{seed}"
 
     def trial_overrides(self, number: int, settings: Settings, seed: int | None = None) -> list[str]:

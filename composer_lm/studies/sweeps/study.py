@@ -100,7 +100,7 @@ class Study:
         return sorted(_pooled_over_seeds(results), key=rank)
 
     def _may_be_abandoned(self, trial: Any) -> bool:
-        """A trial continues where its folder is. One that never got so far may be another machine's newest."""
+        """Whether this machine may resume a trial: it has the folder, or no machine has begun it for a minute."""
         if trial.state.is_finished():
             return False
         if self.sweep.trial_folder(trial.number).exists() or not self.sweep.file.storage:
@@ -137,7 +137,7 @@ class Study:
         return any(objective.sign * (value - target) <= 0 for value in values)
 
     def _refuse_secrets(self) -> None:
-        """A trial's settings are stored as they are, since it resumes with them."""
+        """Refuse a secret among the parameters. A trial's settings are stored in full, since it resumes with them."""
         for key, parameter in self.sweep.space.parameters.items():
             written = [value for value in parameter.extremes if isinstance(value, str | dict | list)]
             for setting in ({key.rpartition(".")[2]: value} for value in written if "${" not in str(value)):

@@ -107,7 +107,7 @@ def _options(write: Write) -> dict[str, Any]:
 
 
 def _credential(account: str) -> Any:
-    """None where there is none, which is enough for a public container."""
+    """The account's credential from the environment, or None, which is enough for a public container."""
     from azure.identity import ClientSecretCredential, DefaultAzureCredential
 
     get = os.environ.get

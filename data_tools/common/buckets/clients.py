@@ -21,7 +21,7 @@ _lock = threading.Lock()
 
 
 def _forget_the_parents() -> None:
-    """A forked process must not talk on its parent's connections, nor wait for a thread that it does not have."""
+    """Drop the parent's clients and lock in a forked process, which must not share its connections."""
     global _lock
     _lock = threading.Lock()
     _clients.clear()

@@ -34,7 +34,7 @@ _MOST_PARTS = 10_000  # of an upload, on S3 and OCI
 _DOWNLOAD_STARTS = 3
 _MARKERS = ("/", "_$folder$")
 
-_without_conditions: dict[Hashable, str] = {}  # such buckets, each with the write that found it out
+_without_conditions: dict[Hashable, str] = {}  # buckets without conditional writes, and who found out
 
 
 class Request(Protocol):
