@@ -23,8 +23,8 @@ from data_tools.output.inspection import read_documents
 from data_tools.output.manifest import FILENAME, SPLITS, Manifest
 
 _QUESTIONS = ("question", "query", "prompt", "instruction", "problem", "goal", "stem", "input")
-_ASKING = (*_QUESTIONS, "text", "sentence", "context")  # the last three only at a row's top level
-_SAVE_ANEW = "The flags for reading do not apply here, so save it in UTF-8, as JSONL, standard CSV or text."
+_COLUMNS = (*_QUESTIONS, "text", "sentence", "context")  # the last three only at a row's top level
+_HOW_TO_FIX = "The flags for reading do not apply here, so save it in UTF-8, as JSONL, standard CSV or text."
 _LABEL = re.compile(r"\A\s*(question|q)\s*:", re.IGNORECASE)  # LLM Foundry's benchmarks begin with it
 
 
@@ -37,7 +37,7 @@ def load_benchmarks(names: Sequence[str], scratch: Path) -> Benchmarks:
     try:
         return Benchmarks(found)
     except NotText as error:
-        raise InputError(f"--decontaminate: {error.bad.summary(error.file)}. {_SAVE_ANEW}") from None
+        raise InputError(f"--decontaminate: {error.bad.summary(error.file)}. {_HOW_TO_FIX}") from None
     except InputError as error:
         raise InputError(f"--decontaminate: {error}") from None
 
@@ -60,16 +60,16 @@ def _of_rows(file: Source) -> Iterator[TestText]:
     names: dict[str, str] | None = None if file.format in ("csv", "tsv", "spreadsheet") else {}
     for row in read_rows(replace(file, loads_all_columns=True), ReadOptions(no_header=True)):
         if isinstance(row, BadRecord):
-            raise InputError(f"{row.summary(file.name)}. {_SAVE_ANEW}")
+            raise InputError(f"{row.summary(file.name)}. {_HOW_TO_FIX}")
         if names is None:
-            names = dict(islice(((key, cell) for key, cell in row[1].items() if normalized(cell) in _ASKING), 1))
+            names = dict(islice(((key, cell) for key, cell in row[1].items() if normalized(cell) in _COLUMNS), 1))
         yield from _of_row({names.get(key, key): value for key, value in row[1].items()})
 
 
 def _of_row(values: Values) -> Iterator[TestText]:
     """Every text of the row. Its questions, or else its longest text, count even if they are short."""
     every, fields = list(_texts_in(values)), {normalized(name): value for name, value in values.items()}
-    main = next((fields[name] for name in _ASKING if isinstance(fields.get(name), str) and fields[name]), None)
+    main = next((fields[name] for name in _COLUMNS if isinstance(fields.get(name), str) and fields[name]), None)
     items = set(_questions_in(values)) or {main or max(every, key=len, default="")}
     return (TestText(_LABEL.sub("", text), text in items) for text in every)
 
@@ -98,7 +98,7 @@ def _of_text(corpus: Corpus, file: Source) -> Iterator[TestText]:
         raise InputError(f"{file.name} holds token ids. Give its text, or shards with their tokenizer.")
     for _, record in corpus.records(file):
         if isinstance(record, BadRecord):
-            raise InputError(f"{record.summary(file.name)}. {_SAVE_ANEW}")
+            raise InputError(f"{record.summary(file.name)}. {_HOW_TO_FIX}")
         for text in texts(record):
             yield TestText(text, False)
             for paragraph in (paragraphs := re.split(r"\n\s*\n", text.strip())):

@@ -308,10 +308,8 @@ class Recipe(Section):
             raise BadKey("save_overwrite", "a run that resumes overwrites nothing. Set autoresume=false too.")
         if self.icl_interval and not self.icl_tasks:
             raise BadKey("icl_interval", "there is no benchmark to score. Add icl_tasks.")
-        if not (self.eval_interval or self.icl_interval) and self.callbacks.keys() & {
-            "early_stopping",
-            "threshold_stopper",
-        }:
+        stops_early = self.callbacks.keys() & {"early_stopping", "threshold_stopper"}
+        if stops_early and not (self.eval_interval or self.icl_interval):
             raise BadKey("callbacks", "a run that is evaluated only at its end cannot stop early. Set eval_interval.")
         if "rewind" in self.callbacks and not self.save_folder:
             raise BadKey("callbacks", "`rewind` goes back to a checkpoint, and there are none. Set save_folder.")

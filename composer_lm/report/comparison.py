@@ -128,10 +128,8 @@ class Comparison:
         if experiment is best:
             return "best", None
         metric = self.metrics[0]
-        p, errors = (
-            noise.p_value(values, best.values(metric)),
-            [e.values(f"{metric}_stderr") for e in (best, experiment)],
-        )
+        p = noise.p_value(values, best.values(metric))
+        errors = [each.values(f"{metric}_stderr") for each in (best, experiment)]
         if p is None and all(errors) and (error := math.hypot(errors[0][0], errors[1][0])):
             # One seed each: sampling error can show that a gap is noise, but not that it is real.
             by_examples = math.erfc(abs(values[0] - best.values(metric)[0]) / error / math.sqrt(2))

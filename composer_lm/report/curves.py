@@ -51,12 +51,7 @@ class Curves:
 
     def others(self) -> tuple[str, str] | None:
         """A heading and the charts of all metrics that have no place of their own."""
-        placed = {
-            *self.losses,
-            *_HEADLINES,
-            *self.benchmarks,
-            *(name for n in self._streams().values() for name in n),
-        }
+        placed = {*self.losses, *_HEADLINES, *self.benchmarks}.union(*self._streams().values())
         names = [name for name in self.names if name not in placed and not re.search("_stderr$|^time/trained", name)]
         count = f"{_MOST_CHARTS} of {len(names)}" if len(names) > _MOST_CHARTS else len(names)
         charts = [chart for name in names[:_MOST_CHARTS] for chart in self._charts(name, [name], "step")]

@@ -12,7 +12,7 @@ from composer_lm.recipe.places import Place
 from data_tools.common.secrets import without_secrets
 
 # A machine may have its own value of these keys of a recipe, and its runs can still be compared with the others'.
-FREE = ("code_paths", "loggers", "device_train_microbatch_size", "max_wall_time")
+PER_MACHINE_KEYS = ("code_paths", "loggers", "device_train_microbatch_size", "max_wall_time")
 
 
 @contextmanager

@@ -234,7 +234,7 @@ class Store:
                 if address.key:
                     return action(request, address.key)
             if address.path != address.key:
-                with _as_written():
+                with _ignoring_bad_keys():
                     return action(request, address.path)
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.url)
 
@@ -249,7 +249,7 @@ class Store:
         address = self._address
         with self._requests(verb) as request:
             if address.path != address.key:
-                with _as_written():
+                with _ignoring_bad_keys():
                     action(request, address.path)
             with suppress(FileNotFoundError):
                 action(request, address.key)
@@ -302,7 +302,7 @@ class Store:
 
 
 @contextmanager
-def _as_written() -> Iterator[None]:
+def _ignoring_bad_keys() -> Iterator[None]:
     """Ignore a missing or refused key. Some stores hold keys with doubled slashes or dots, and others refuse them."""
     try:
         yield

@@ -18,7 +18,7 @@ from data_tools.common.cores import tokenizer_threads
 from data_tools.common.errors import Failure
 
 T = TypeVar("T")
-_NEAR_THREADS = 4
+_LIGHT_TASK_THREADS = 4
 
 _shared: Any = None  # in a forked worker
 
@@ -26,8 +26,8 @@ _shared: Any = None  # in a forked worker
 class Pool:
     """Runs tasks that all take one shared, large value as their first argument."""
 
-    def __init__(self, submit: Callable[..., Future], near: Executor, width: int) -> None:
-        self._submit, self._near = submit, near
+    def __init__(self, submit: Callable[..., Future], light: Executor, width: int) -> None:
+        self._submit, self._light = submit, light
         self.width = width  # how many tasks run in parallel; 0 if they run in the caller
 
     def submit(self, task: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -39,7 +39,7 @@ class Pool:
 
     def then(self, task: Callable[..., T], *arguments: Any) -> Future[T]:
         """Run a light task, without the shared value, on the machine that holds the results of its future arguments."""
-        return self._near.submit(
+        return self._light.submit(
             lambda: task(*(each.result() if hasattr(each, "result") else each for each in arguments))
         )
 
@@ -66,16 +66,16 @@ class Workers:
     @contextmanager
     def pool(self, shared: Any, tasks: int) -> Iterator[Pool]:
         count = min(self.count, tasks)
-        with tokenizer_threads(1), ThreadPoolExecutor(_NEAR_THREADS) as near:  # the library adds no threads
+        with tokenizer_threads(1), ThreadPoolExecutor(_LIGHT_TASK_THREADS) as light:  # the library adds no threads
             if count < 2:
-                yield Pool(partial(_run_now, shared), near, 0)
+                yield Pool(partial(_run_now, shared), light, 0)
             elif sys.platform == "linux" and not multiprocessing.current_process().daemon:
                 with _processes(shared, count) as processes:
-                    yield Pool(lambda *call: processes.submit(_run_with_shared, *call), near, count)
+                    yield Pool(lambda *call: processes.submit(_run_with_shared, *call), light, count)
             else:
                 with ThreadPoolExecutor(count) as threads, ExitStack() as at_exit:
                     at_exit.callback(threads.shutdown, cancel_futures=True)
-                    yield Pool(lambda task, *arguments: threads.submit(task, shared, *arguments), near, count)
+                    yield Pool(lambda task, *arguments: threads.submit(task, shared, *arguments), light, count)
 
 
 def ahead_of(items: Iterable[T], ahead: int) -> Iterator[T]:
@@ -102,7 +102,7 @@ def _run_now(shared: Any, task: Callable[..., T], *arguments: Any) -> Future[T]:
 
 @contextmanager
 def _processes(shared: Any, count: int) -> Iterator[Executor]:
-    processes = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _begin_working, (shared,))
+    processes = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _init_worker, (shared,))
     results: Any = processes._result_queue
     with suppress(OSError):  # a wider pipe, as megabytes of ids come through it
         fcntl.fcntl(results._reader.fileno(), fcntl.F_SETPIPE_SZ, 2**20)
@@ -121,7 +121,7 @@ def _processes(shared: Any, count: int) -> Iterator[Executor]:
         processes.shutdown(cancel_futures=True)
 
 
-def _begin_working(shared: Any) -> None:
+def _init_worker(shared: Any) -> None:
     global _shared
     _shared = shared
     gc.freeze()  # or else every collection walks, and so copies, what the parent has built

@@ -141,7 +141,7 @@ class KeptChunk:
         return map(Measured, repeat(self.split), compress(content.records, is_kept.tolist()), *columns)
 
 
-def moved_down(message: str, file: str, lines: int) -> str:
+def with_line_offset(message: str, file: str, lines: int) -> str:
     """Correct the line number in a message about a span of a file, given the `lines` before that span."""
     if not lines:
         return message

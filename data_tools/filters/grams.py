@@ -44,11 +44,8 @@ def hash_words(texts: list[str]) -> Words:
     offsets = np.cumsum([0, *(len(text) + 1 for text in plain)])
     classes = _classes_of(codes)
     if len(accents := np.flatnonzero(classes == _ACCENT)):
-        codes, classes, offsets = (
-            np.delete(codes, accents),
-            np.delete(classes, accents),
-            offsets - np.searchsorted(accents, offsets),
-        )
+        codes, classes = np.delete(codes, accents), np.delete(classes, accents)
+        offsets = offsets - np.searchsorted(accents, offsets)
     in_word = classes >= _LETTER
     begins = in_word.copy()
     begins[1:] &= (classes[1:] != _LETTER) | (classes[:-1] != _LETTER)

@@ -27,8 +27,8 @@ def measure(split: str, record: Record) -> Measured:
         return Measured(split, record, len(record), xxhash.xxh3_128_digest(data), len(data), text_hash / 2**64)
     if isinstance(record, Preference):  # all the pairs of one prompt share a split
         chosen, rejected = (measure(split, side) for side in (record.chosen, record.rejected))
-        both, lot = xxhash.xxh3_128_digest(chosen.digest + rejected.digest), measure(split, record.prompt).lot
-        return Measured(split, record, 1, both, chosen.bytes + rejected.bytes, lot)
+        both, prompt_hash = xxhash.xxh3_128_digest(chosen.digest + rejected.digest), measure(split, record.prompt).lot
+        return Measured(split, record, 1, both, chosen.bytes + rejected.bytes, prompt_hash)
     digest, hasher = xxhash.xxh3_128(), xxhash.xxh64(seed=SEED)
     size = length = 0
     for units, data in _contents(record):

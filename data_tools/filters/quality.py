@@ -16,6 +16,7 @@ from data_tools.filters.words import PUNCTUATION, SENTENCE_ENDS, count_sentences
 
 _LETTER = re.compile(r"[^\W\d_]")
 _ELLIPSES = ("...", "…")
+_C4_ENDS = tuple(".?!\"'")
 _CITATION = re.compile(r"\[(\d*|edit|citation needed)\]")
 _NOTICE = re.compile(r"terms of use|(privacy|cookie) policy|use(s| of)? cookies")
 
@@ -109,7 +110,7 @@ class C4(_Thresholds):
         kept, counts = [], Counter[str]()
         for whole in text.splitlines():
             words, line = whole.split(), _CITATION.sub("", whole.strip())
-            is_sentence = line.endswith((*".?!\"'",)) and not line.endswith("...") and len(words) >= self.min_line_words
+            is_sentence = line.endswith(_C4_ENDS) and not line.endswith("...") and len(words) >= self.min_line_words
             if is_sentence and max(map(len, words)) <= self.max_word_length:
                 lower = line.lower()
                 counts["max_lorem_ipsum"] += lower.count("lorem ipsum")

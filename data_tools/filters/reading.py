@@ -8,7 +8,7 @@ from typing import Any
 from data_tools.common.errors import InputError
 from data_tools.common.progress import byte_progress
 from data_tools.common.workers import Pool, Workers
-from data_tools.filters.chunks import KeptChunk, moved_down
+from data_tools.filters.chunks import KeptChunk, with_line_offset
 from data_tools.filters.findings import Findings
 from data_tools.filters.screening import Amount, Report, Screener
 from data_tools.inputs.corpus import LISTED_BAD_RECORDS, Corpus
@@ -72,7 +72,7 @@ class CorpusReader:
         for chunk, report in pairs:
             found = Findings()
             found.add(anew.get(chunk, report.found))
-            found.first_places = {name: self._moved(place, report) for name, place in found.first_places.items()}
+            found.first_places = {name: self._offset(place, report) for name, place in found.first_places.items()}
             by_split.setdefault(chunk.split, Findings()).add(found)
         return by_split
 
@@ -88,9 +88,9 @@ class CorpusReader:
                     lines = lines if part.span.start else 0
                     self._spans[report.name] = part.sources[0].name, lines
                     lines += report.lines
-                report.error = self._moved(report.error, report)
+                report.error = self._offset(report.error, report)
                 report.bad = [
-                    (row, self._moved(text, report)) for row, text in report.bad if listed < LISTED_BAD_RECORDS
+                    (row, self._offset(text, report)) for row, text in report.bad if listed < LISTED_BAD_RECORDS
                 ]
                 if report.error and wanted == _EVERYTHING:
                     raise InputError(report.error)
@@ -100,8 +100,9 @@ class CorpusReader:
                     break
         return taken, kept
 
-    def _moved(self, message: str, report: Report) -> str:
-        return moved_down(message, *self._spans.get(report.name, ("", 0)))
+    def _offset(self, message: str, report: Report) -> str:
+        """The message with its line counted from the start of the file, and not of the chunk's span."""
+        return with_line_offset(message, *self._spans.get(report.name, ("", 0)))
 
     def _screened(self, parts: list[Part], wanted: Amount) -> Generator[tuple[Part, Report], None, None]:
         """The reports in order. Under a budget, tasks are started gradually, so that little is read beyond its end."""
@@ -114,7 +115,7 @@ class CorpusReader:
                 for done in range(len(parts)):
                     ahead = _TASKS_AHEAD * pool.width if is_all else min(done, pool.width)
                     while waiting and len(running) <= ahead:
-                        running.append(_begin(pool, *waiting.popleft(), wanted, advance))
+                        running.append(_start(pool, *waiting.popleft(), wanted, advance))
                     part, futures = running.popleft()
                     reports = {report.number: report for future in futures for report in future.result()}
                     advance(part.size if pool.width else 0)
@@ -129,6 +130,6 @@ class CorpusReader:
         return min(-(-self._workers.count // parts), 1 + _COMPRESSION * part.size // part.most)
 
 
-def _begin(pool: Pool, part: Part, turns: int, wanted: Amount, advance: Callable[[int], object]) -> tuple[Part, list]:
+def _start(pool: Pool, part: Part, turns: int, wanted: Amount, advance: Callable[[int], object]) -> tuple[Part, list]:
     on_read = None if pool.width else advance
     return part, [pool.submit(Screener.screen, part, wanted, turn, turns, on_read) for turn in range(turns)]

@@ -131,7 +131,7 @@ class _Chunk:
 
     def __init__(self, screener: Screener, report: Report) -> None:
         self._screener, self._report, self._work = screener, report, screener.work
-        self._curation = screener.curation if screener.curation else None
+        self._curation = screener.curation or None
         self._documents: list[Measured] = []
         self._reasons: list[Reason | None] = []
         self._editors: dict[int, int] = {}
@@ -215,7 +215,8 @@ class _Chunk:
                     report.error = self._bad[row].refusal(file)
                     del self._documents[row:]
                     return
-                report.bad += [(row, self._bad[row].summary(file))] * (len(report.bad) < LISTED_BAD_RECORDS)
+                if len(report.bad) < LISTED_BAD_RECORDS:
+                    report.bad.append((row, self._bad[row].summary(file)))
 
     def _save(self, group: Group, bands: np.ndarray | None) -> None:
         """Save the chunk. Its report goes last, and not after an error, which may be fixed before the next run."""

@@ -49,7 +49,7 @@ def _threshold(name: str, given: str, known: dict[str, Any]) -> tuple[str, Any]:
         return key, tuple(value.split("+"))
     try:
         if (number := switched_off(key) if value.lower() == "off" else float(value)) >= 0:
-            if number > 1 > known[key] > 0 and value.lower() != "off" and key not in ("max_line_breaks",):
+            if number > 1 > known[key] > 0 and value.lower() != "off" and key != "max_line_breaks":
                 raise InputError(f"--filter {name}: {key} is a share, and {value} is over 1. Write 30% as 0.3.")
             return key, number
     except ValueError:

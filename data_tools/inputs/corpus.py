@@ -134,7 +134,8 @@ class Corpus:
                         raise InputError(record.refusal(file))
                     else:
                         self.bad_count += 1
-                        self.bad_records += [record.summary(file)] * (self.bad_count <= LISTED_BAD_RECORDS)
+                        if self.bad_count <= LISTED_BAD_RECORDS:
+                            self.bad_records.append(record.summary(file))
 
     def entries(self, split: str, source: Source, on_read: Callable[[int], object] | None = None) -> Iterator[Entry]:
         meter = _Meter(source.stored_bytes, on_read)

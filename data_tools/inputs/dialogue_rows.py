@@ -48,10 +48,10 @@ class DialogueReader:
             text = "\n\n".join([text, *(text_of(name, values) for name in contexts if values[name])])
         is_chat = self.chat_pairs == "all" or (self.chat_pairs == "questions" and is_question)
         if is_chat or isinstance(answer, list | dict):
-            turns = self._history(values) + _answered([(_said("user", text), False)], response, answer)
+            turns = self._history(values) + _answered([(_turn("user", text), False)], response, answer)
             return self._conversation(turns, values)
         pair = Pair(text, as_text(response, answer))
-        return Conversation((_said("user", text), _said("assistant", answer)), ()) if self._is_bad(values) else pair
+        return Conversation((_turn("user", text), _turn("assistant", answer)), ()) if self._is_bad(values) else pair
 
     def question(self, name: str, values: Values, is_chat: bool) -> str | list[Turn]:
         """A prompt that has no answer yet, as text or as messages."""
@@ -59,7 +59,7 @@ class DialogueReader:
         if is_chat or isinstance(asked, list | dict):
             turns = read_messages(name, asked)
         elif self.chat_pairs == "all":
-            turns = [*self._history(values), (_said("user", as_text(name, asked)), False)]
+            turns = [*self._history(values), (_turn("user", as_text(name, asked)), False)]
         else:
             return as_text(name, asked)
         return [message for message, _ in self._with_system(turns, values)] if turns else []
@@ -72,7 +72,7 @@ class DialogueReader:
     def _with_system(self, turns: Turns, values: Values) -> Turns:
         system = self.use.optional(values, *SYSTEMS)
         if system and turns[0][0]["role"] != "system":
-            turns = [(_said("system", as_text("system", system)), False), *turns]
+            turns = [(_turn("system", as_text("system", system)), False), *turns]
         elif system and turns[0][0]["content"] != system:
             raise Unusable("it has both a `system` field and another system message", "Remove one of them")
         return turns
@@ -95,7 +95,7 @@ class DialogueReader:
         if not isinstance(exchanges, list) or not all(isinstance(each, list) and len(each) == 2 for each in exchanges):
             raise Unusable("'history' is not a list of pairs", 'Write it as [["question", "answer"], ...]')
         return [
-            (_said(role, as_text("history", text)), role == "assistant")
+            (_turn(role, as_text("history", text)), role == "assistant")
             for exchange in exchanges
             for role, text in zip(("user", "assistant"), exchange, strict=True)
         ]
@@ -112,7 +112,7 @@ class DialogueReader:
         return variables | {name: value for name, value in given.items() if value}
 
 
-def _said(role: str, text: str) -> Turn:
+def _turn(role: str, text: str) -> Turn:
     return {"role": role, "content": text}
 
 
@@ -136,7 +136,7 @@ def _answered(prompt: Turns, name: str, answer: Any) -> Turns:
     if isinstance(answer := parsed(answer), list | dict):
         turns = read_messages(name, answer)
     else:
-        turns = [(_said("assistant", as_text(name, answer)), True)]
+        turns = [(_turn("assistant", as_text(name, answer)), True)]
     if not any(message["role"] == "assistant" for message, _ in turns):
         raise Unusable(f"'{name}' has no message from the assistant, so nothing to learn")
     if turns[0][0]["role"] in ("system", "user") and prompt:

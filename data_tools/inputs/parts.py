@@ -84,7 +84,8 @@ def read_groups(corpus: Corpus, part: Part, on_read: Callable[[int], object] | N
                 if type(record) is str:
                     size += len(record) + _RECORD_CHARACTERS
                 elif isinstance(record, LongText | TokenFile):
-                    yield from [Group(entries)] * bool(entries)
+                    if entries:
+                        yield Group(entries)
                     entries, size = [], part.most
                 else:
                     size += sum(map(len, texts(record))) if isinstance(record, Answered | Labelled) else 0

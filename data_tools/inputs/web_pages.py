@@ -21,7 +21,7 @@ _DEEPEST = 2000  # `div` elements within each other. The time to find the main t
 _HEAD_BYTES = 2**16
 _COMMENT = re.compile(r"<!--.*?(-->|\Z)", re.DOTALL)
 # Browsers read each of these encodings as its superset.
-_AS_BROWSERS_DO = {
+_SUPERSETS = {
     "shift_jis": "cp932",
     "euc_kr": "cp949",
     "gbk": "gb18030",
@@ -114,7 +114,7 @@ def _encodings(content: bytes, content_type: str, source: Source, options: ReadO
     if label and not label[1].lower().startswith(("utf", "ucs", "unicode")):  # a page in UTF-16 has a BOM
         names = import_extra("resiliparse.parse.encoding", "web", f"Reading {source.name}")
         declared = codecs.lookup(names.map_encoding_to_html5(label[1].lower())).name
-    others = list(filter(None, [_AS_BROWSERS_DO.get(declared or "", declared), options.encoding]))
+    others = list(filter(None, [_SUPERSETS.get(declared or "", declared), options.encoding]))
     return others if others and content.isascii() else ["utf-8", *others]
 
 

@@ -114,9 +114,8 @@ class Journal:
         return journal
 
     def _progress(self, out: Store) -> Store:
-        return (
-            out / WORK_FOLDER / f"journal-{key_of(json.dumps(self.settings), self.fingerprint, self.engine, self.jobs)}"
-        )
+        key = key_of(json.dumps(self.settings), self.fingerprint, self.engine, self.jobs)
+        return out / WORK_FOLDER / f"journal-{key}"
 
     def _add_progress(self, folder: Store) -> None:
         def read(name: str, _: object) -> Any:

@@ -8,7 +8,7 @@ import orjson
 from tokenizers.pre_tokenizers import ByteLevel
 
 _LAST_NUMERAL = 0x1FFFF
-_AS_IT_IS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
+_PLAIN_TOKEN = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
 
 
 @lru_cache(maxsize=1)
@@ -30,7 +30,7 @@ def for_gigatoken(description: str) -> tuple[bytes, int | None]:
         if _splits_digits(steps) and not fields["normalizer"]:
             fields["pre_tokenizer"] = steps[1]
             for digit in _numerals():  # an added token is split off before the words are, as such a digit is
-                added.append({"id": vocabulary[digit] if digit.isascii() else count, "content": digit, **_AS_IT_IS})
+                added.append({"id": vocabulary[digit] if digit.isascii() else count, "content": digit, **_PLAIN_TOKEN})
                 count += not digit.isascii()
     fields |= {"added_tokens": added, "truncation": None, "padding": None}
     return orjson.dumps(fields), first if count > first else None

@@ -148,11 +148,8 @@ class ChatTemplate:
         for kind, wrap in ((str, str), (list, lambda text: [{"type": "text", "text": text}])):
             with suppress(Unusable):
                 text = self.render([message | {"content": wrap(message["content"])} for message in _EXCHANGE], {})
-                if (
-                    _ASKED in text
-                    and _ANSWERED in text
-                    and not re.search(rf"""['"]({_ASKED}|{_ANSWERED})['"]}}""", text)
-                ):
+                is_repr = re.search(rf"""['"]({_ASKED}|{_ANSWERED})['"]}}""", text)
+                if _ASKED in text and _ANSWERED in text and not is_repr:
                     kinds.add(kind)
         return kinds
 

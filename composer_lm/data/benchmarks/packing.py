@@ -45,12 +45,7 @@ def pack(
     scored = 0
     for row in sorted(_rows(requests, context, may_branch), key=lambda row: -len(row.ids)):
         rows, scored = groups[-1] if groups else [], scored + len(row.scored)
-        if (
-            rows
-            and (len(rows) + 1) * len(rows[0].ids) <= most_tokens
-            and scored <= most_scored
-            and len(rows) < most_rows
-        ):
+        if 0 < len(rows) < most_rows and (len(rows) + 1) * len(rows[0].ids) <= most_tokens and scored <= most_scored:
             rows.append(row)
         else:
             groups.append([row])
@@ -64,7 +59,8 @@ def _rows(requests: Sequence[Request], context: int, may_branch: bool) -> Iterat
         read = request.ids[:-1]
         shared = len(commonprefix([previous, read]))  # type: ignore[type-var]
         if len(row.ids) + len(read) - shared > row.room or not (may_branch or shared == len(previous)):
-            yield from [row] if row.ids else []
+            if row.ids:
+                yield row
             row, shared = _Row(min(context, max(_ROW_TOKENS, len(read) * 3 // 2))), 0
         path[shared:] = range(len(row.ids), len(row.ids) + len(read) - shared)
         row.ids += read[shared:]

@@ -53,13 +53,13 @@ class Benchmark:
     def chats(self) -> Iterator[tuple[list[dict[str, str]], list[str]]]:
         """For each example, the messages that ask it, and each option's answer."""
         for number, example in enumerate(self.examples):
-            texts = [text for shot in self._shots_for(number) for text in self._said(shot, shot.gold)]
-            texts.append(self._said(example, 0)[0])
+            texts = [text for shot in self._shots_for(number) for text in self._as_turns(shot, shot.gold)]
+            texts.append(self._as_turns(example, 0)[0])
             texts[0] = self.task.prompt_string + texts[0]
             messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
-            yield messages, [self._said(example, option)[1] for option in range(len(example.options))]
+            yield messages, [self._as_turns(example, option)[1] for option in range(len(example.options))]
 
-    def _said(self, example: Example, option: int) -> tuple[str, str]:
+    def _as_turns(self, example: Example, option: int) -> tuple[str, str]:
         question = example.options[option][0].removeprefix("Question:").strip()
         return self.task.question_prelimiter + question, self._written(example, option)[1].lstrip()
 
@@ -86,8 +86,8 @@ class Benchmark:
     def _shots_for(self, number: int) -> list[Example]:
         if not self.shots:
             return []
-        chance = random.Random(f"{self.task.fewshot_random_seed} {number}")
-        drawn = chance.sample(self.categories[self.all_examples[number].category], self.shots + 1)
+        rng = random.Random(f"{self.task.fewshot_random_seed} {number}")
+        drawn = rng.sample(self.categories[self.all_examples[number].category], self.shots + 1)
         return [self.all_examples[other] for other in drawn if other != number][: self.shots]
 
     @cached_property

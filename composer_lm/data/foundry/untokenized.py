@@ -29,14 +29,14 @@ def tokenized(dataset: Dataset, recipe: Recipe, as_released: bool = False) -> Da
     With `as_released`, they are those that the first release made, and nothing is tokenized: they may be absent.
     """
 
-    def turned(data: Any, split: str | None) -> Any:
+    def with_tokens(data: Any, split: str | None) -> Any:
         if options := recipe.variables.get(EXAMPLES, {}).get(Path(data.local or "").name):
             return data.model_copy(update={"local": _examples(options, Path(data.local), recipe, as_released)})
         return data.model_copy(update=_text(data, split, recipe, as_released))
 
     if not dataset.streams:
-        return turned(dataset, dataset.split)
-    streams = {name: turned(stream, stream.split or dataset.split) for name, stream in dataset.streams.items()}
+        return with_tokens(dataset, dataset.split)
+    streams = {name: with_tokens(stream, stream.split or dataset.split) for name, stream in dataset.streams.items()}
     return dataset.model_copy(update={"streams": streams})
 
 
@@ -50,7 +50,7 @@ def _examples(options: dict[str, Any], folder: Path, recipe: Recipe, as_released
     return (
         str(out)
         if as_released
-        else _once(out, partial(examples.write, tokenizer=tokenizer, seq_len=recipe.max_seq_len))
+        else _write_once(out, partial(examples.write, tokenizer=tokenizer, seq_len=recipe.max_seq_len))
     )
 
 
@@ -96,7 +96,7 @@ def _text(data: Dataset | Stream, split: str | None, recipe: Recipe, as_released
     def write(to: Path) -> None:
         convert([folder.url], str(to), tokenizer=name, seq_len=seq_len, val_fraction=0, text_field="text")
 
-    return {"local": _once(out, write), "remote": None, "split": "train"}
+    return {"local": _write_once(out, write), "remote": None, "split": "train"}
 
 
 def _digest(content: object, tokenizer: Any, seq_len: int, as_released: bool) -> str:
@@ -105,7 +105,7 @@ def _digest(content: object, tokenizer: Any, seq_len: int, as_released: bool) ->
     return xxhash.xxh64_hexdigest(repr(parts).encode())
 
 
-def _once(out: Path, write: Callable[[Path], None]) -> str:
+def _write_once(out: Path, write: Callable[[Path], None]) -> str:
     """Write the shards unless their manifest is there. The first rank to come does it, and the others wait."""
     out = out.expanduser()
     try:

@@ -107,9 +107,8 @@ def _checkpoints(top: Section) -> None:
     top.only("Remove it, and run `composer-lm export`.", save_weights_only=False)
     if values.get("only_hf_checkpoint"):
         top.replace("only_hf_checkpoint", "left out: the export is made from a checkpoint, so those are saved too")
-        values["callbacks"] = {"hf_checkpointer": {"save_folder": values.get("save_folder")}} | (
-            top / "callbacks"
-        ).values
+        exporter = {"hf_checkpointer": {"save_folder": values.get("save_folder")}}
+        values["callbacks"] = exporter | (top / "callbacks").values
     values.pop("only_hf_checkpoint", None)
     top.only(load_strict_model_weights=True, load_ignore_keys=None, save_ignore_keys=None)
     if re.search(r"\.pt(\.symlink)?$|\{rank\}", str(values.get("load_path"))):

@@ -16,22 +16,22 @@ from composer_lm.recipe.loading import as_overrides, merged_recipe
 from composer_lm.recipe.places import BadKey, Place
 from composer_lm.recipe.section import Options, Section
 from composer_lm.studies.files import read_study
-from composer_lm.studies.sharing import FREE
+from composer_lm.studies.sharing import PER_MACHINE_KEYS
 from composer_lm.studies.sweeps.definition import own_places
 from data_tools.common.storage import is_url
 
-_MOST = 100  # sizes, and budgets of one size
-_THE_LADDERS_OWN = ("max_duration", "scheduler", "run_name", "run_dir", "autoresume", "save_overwrite")
+_MOST_ITEMS = 100  # sizes, and budgets of one size
+_RESERVED_KEYS = ("max_duration", "scheduler", "run_name", "run_dir", "autoresume", "save_overwrite")
 
 
 class Budgets(Section):
-    budgets: Annotated[list[Duration], Field(max_length=_MOST)] = Field(default_factory=list)
-    tokens_per_parameter: Annotated[list[PositiveFloat], Field(max_length=_MOST)] = Field(default_factory=list)
+    budgets: Annotated[list[Duration], Field(max_length=_MOST_ITEMS)] = Field(default_factory=list)
+    tokens_per_parameter: Annotated[list[PositiveFloat], Field(max_length=_MOST_ITEMS)] = Field(default_factory=list)
 
 
 class LadderFile(Budgets):
     recipe: str
-    sizes: dict[str, Options] = Field(min_length=1, max_length=_MOST)
+    sizes: dict[str, Options] = Field(min_length=1, max_length=_MOST_ITEMS)
     settings: Options = Field(default_factory=dict)
     warmup: Duration = "20ba"
     cooldown: float = Field(0.2, gt=0, lt=1)
@@ -84,7 +84,7 @@ class Ladder:
         for size in file.sizes:
             ladder.budgets_of(size)
             for key in (re.split(r"\.|=|__", override)[0].strip() for override in ladder.overrides_of(size)):
-                if key in _THE_LADDERS_OWN:
+                if key in _RESERVED_KEYS:
                     raise place.error(f"the ladder sets {key} for each rung. Use `budgets`, `warmup` and `cooldown`.")
         return ladder
 
@@ -133,7 +133,7 @@ class Ladder:
     def terms(self, size: str) -> Options:
         """All that must stay as it is for a size's rungs to compare with each other, and with the other sizes'."""
         merged = merged_recipe(self.recipe, self.overrides_of(size))
-        recipe = {key: part for key, part in merged.items() if key not in (*FREE, *_THE_LADDERS_OWN)}
+        recipe = {key: part for key, part in merged.items() if key not in (*PER_MACHINE_KEYS, *_RESERVED_KEYS)}
         terms = {"recipe": recipe, "recipe.variables": recipe.get("variables")}
         return json.loads(json.dumps(terms | self.file.model_dump(include={"warmup", "cooldown"})))
 

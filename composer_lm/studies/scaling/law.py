@@ -138,8 +138,8 @@ class Fit:
 
     @cached_property
     def _resampled(self) -> list[Law]:
-        chance, count = np.random.default_rng(0), len(self.points.losses)
-        return [_fit(self.points.some(chance.integers(count, size=count)), self.law) for _ in range(_RESAMPLES)]
+        rng, count = np.random.default_rng(0), len(self.points.losses)
+        return [_fit(self.points.some(rng.integers(count, size=count)), self.law) for _ in range(_RESAMPLES)]
 
 
 def _fit(points: Points, near: Law | None = None) -> Law:

@@ -24,7 +24,7 @@ Point = tuple[float, float, float]  # parameters, tokens, loss
 
 _SIZES = {False: ("parameters", "params"), True: ("non_embedding_parameters", "params_no_embed")}
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
-_OF_THE_DATA = re.compile(r"model\.vocab_size|max_seq_len|(train|eval)_loader\..*dataset\.(local|remote|split|streams)")
+_DATA_KEYS = re.compile(r"model\.vocab_size|max_seq_len|(train|eval)_loader\..*dataset\.(local|remote|split|streams)")
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _HEADER_WITHIN = 20  # rows
 
@@ -51,7 +51,7 @@ def points_of_runs(runs: Sequence[History], metric: str, non_embedding: bool) ->
             raise InputError(f"{run.folder} has no {metric}. {did_you_mean(metric, run.summary['metrics'])}")
         if size not in run.summary:
             raise InputError(f"{run.folder} has not counted its {size}. Run its command again, which adds that.")
-    if keys := [key for key, *_ in differences(list(map(settings_of, finished))) if _OF_THE_DATA.match(str(key))]:
+    if keys := [key for key, *_ in differences(list(map(settings_of, finished))) if _DATA_KEYS.match(str(key))]:
         log.warning(f"The runs differ in {keys[0]}, so one law may not hold for all of them.")
     return [(run.summary[size], run.summary["tokens"], run.summary["metrics"][metric]) for run in finished]
 

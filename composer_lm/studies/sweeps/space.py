@@ -21,7 +21,7 @@ Settings = dict[str, Any]  # by dotted recipe key
 MOST_POINTS = 1_000_000
 _MOST_CORNERS = 128
 _MOST_PARAMETERS = 256
-_THE_SWEEPS_OWN = ("run_name", "run_dir", "save_folder", "autoresume", "save_overwrite")
+_RESERVED_KEYS = ("run_name", "run_dir", "save_folder", "autoresume", "save_overwrite")
 
 
 class Parameter(Section):
@@ -115,7 +115,7 @@ class Space:
     def read(cls, written: dict[str, Any], place: Place) -> "Space":
         space = cls({}, {})
         for key, at, options in _flattened("", written, place):
-            if key in _THE_SWEEPS_OWN or key in space.parameters:
+            if key in _RESERVED_KEYS or key in space.parameters:
                 cause = "this key is here twice" if key in space.parameters else "the sweep sets this for each trial"
                 raise at.error(f"{cause}. Remove it.")
             if len(space.parameters) == _MOST_PARAMETERS:
@@ -140,10 +140,10 @@ class Space:
         corners = list(itertools.islice(self._product(extremes, {}), _MOST_CORNERS + 1))
         if len(corners) <= _MOST_CORNERS:
             return corners
-        chance = random.Random(0)
+        rng = random.Random(0)
 
         def around(fixed: Settings) -> Settings:
-            return self._point(lambda key, _: fixed.get(key, chance.choice(extremes[key])))
+            return self._point(lambda key, _: fixed.get(key, rng.choice(extremes[key])))
 
         reaching = self._reaching()
         corners = [around(reaching[key] | {key: value}) for key in extremes for value in extremes[key]]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from composer_lm.recipe.changes import changes, with_defaults
 from composer_lm.recipe.loading import merged_recipe
-from composer_lm.studies.sharing import FREE, locked, open_storage
+from composer_lm.studies.sharing import PER_MACHINE_KEYS, locked, open_storage
 from composer_lm.studies.sweeps.definition import Sweep
 from composer_lm.studies.sweeps.space import Settings
 from data_tools.common.errors import InputError, import_extra
@@ -91,11 +91,8 @@ class Study:
 
         def rank(result: Result) -> tuple[float, ...]:
             mean = statistics.fmean(result.values or [result.value or 0])
-            return (
-                order.index(result.status),
-                result.value is None,
-                *(objective.sign * v for v in (mean, result.value or 0)),
-            )
+            sign = objective.sign
+            return order.index(result.status), result.value is None, sign * mean, sign * (result.value or 0)
 
         return sorted(_pooled_over_seeds(results), key=rank)
 
@@ -148,7 +145,8 @@ class Study:
 
     def _refuse_changes(self) -> None:
         sweep = self.sweep
-        recipe = {key: part for key, part in merged_recipe(sweep.recipe, sweep.overrides).items() if key not in FREE}
+        merged = merged_recipe(sweep.recipe, sweep.overrides)
+        recipe = {key: part for key, part in merged.items() if key not in PER_MACHINE_KEYS}
         terms = sweep.file.model_dump(include={"method", "early_terminate", "metric"})
         terms |= {"seeds": sweep.file.seeds} if sweep.file.seeds else {}
         del terms["metric"]["target"]

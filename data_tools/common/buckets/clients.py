@@ -20,14 +20,14 @@ _clients: dict[Hashable, Bucket] = {}
 _lock = threading.Lock()
 
 
-def _forget_the_parents() -> None:
+def _reset_after_fork() -> None:
     """Drop the parent's clients and lock in a forked process, which must not share its connections."""
     global _lock
     _lock = threading.Lock()
     _clients.clear()
 
 
-os.register_at_fork(after_in_child=_forget_the_parents)
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 def identity(address: Address) -> Hashable:
