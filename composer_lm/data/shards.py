@@ -17,10 +17,10 @@ from composer_lm import compat
 from composer_lm.data.cache import ShardCache
 from composer_lm.data.epoch_order import Shuffling
 from composer_lm.data.foundry.shards import read_unpacked
-from composer_lm.data.index import Spans
+from composer_lm.data.index import Spans, stored_name
 from composer_lm.data.mixture import Mixture
 from composer_lm.data.shard_file import ShardFile, WrongShard
-from composer_lm.data.source import Source, stored_name
+from composer_lm.data.source import Source
 from composer_lm.recipe.durations import Clock
 from data_tools.common.errors import InputError
 from data_tools.common.mds import Entry
@@ -30,7 +30,7 @@ _OPEN_FILES = 48  # a default shuffle block of 1,024-token rows spans 32 shards
 
 
 class _LazyReader:
-    """Stands for streaming's reader of a shard. Those of all the shards would take gigabytes at a billion rows."""
+    """Builds streaming's reader of a shard on demand. Those of all shards would take gigabytes at a billion rows."""
 
     __slots__ = ("number", "source")
 
@@ -189,7 +189,7 @@ class Shards(StreamingDataset):
     def _open_file(self, shard_id: int) -> None:
         file = self._files[shard_id]
         if file not in self._open:
-            self.prepare_shard(shard_id)  # which also tells the cache that it is in use
+            self.prepare_shard(shard_id)  # which also marks it as used in the cache
             self._open.append(file)
             if len(self._open) > _OPEN_FILES:
                 self._open.popleft().close()

@@ -308,10 +308,8 @@ class Recipe(Section):
             raise BadKey("save_overwrite", "a run that resumes overwrites nothing. Set autoresume=false too.")
         if self.icl_interval and not self.icl_tasks:
             raise BadKey("icl_interval", "there is no benchmark to score. Add icl_tasks.")
-        if not (self.eval_interval or self.icl_interval) and self.callbacks.keys() & {
-            "early_stopping",
-            "threshold_stopper",
-        }:
+        stops_early = self.callbacks.keys() & {"early_stopping", "threshold_stopper"}
+        if stops_early and not (self.eval_interval or self.icl_interval):
             raise BadKey("callbacks", "a run that is evaluated only at its end cannot stop early. Set eval_interval.")
         if "rewind" in self.callbacks and not self.save_folder:
             raise BadKey("callbacks", "`rewind` goes back to a checkpoint, and there are none. Set save_folder.")
@@ -353,7 +351,7 @@ class Recipe(Section):
             return Grouping(**{key: value for key, value in self.optimizer.items() if key in Grouping.model_fields})
 
     def component(self, section: str) -> Component:
-        """The one that a section names: the model, the task, the optimizer or the scheduler."""
+        """The component that a section names: the model, the task, the optimizer or the scheduler."""
         shared = Grouping.model_fields if section == "optimizer" else ()
         options = {key: value for key, value in getattr(self, section).items() if key not in shared}
         if "name" not in options:
@@ -361,7 +359,7 @@ class Recipe(Section):
         return Component(registry.SECTIONS[section], str(options.pop("name")), options, self.place(section))
 
     def components(self, section: str) -> list[Component]:
-        """Those that a section lists: the evaluators, the algorithms, the callbacks or the loggers."""
+        """The components that a section lists: the evaluators, the algorithms, the callbacks or the loggers."""
         return [
             Component(registry.SECTIONS[section], name, options, self.place(section) / name)
             for name, options in getattr(self, section).items()

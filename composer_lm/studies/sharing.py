@@ -9,10 +9,10 @@ from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 from composer_lm.recipe.places import Place
-from composer_lm.recipe.secrets import without_secrets
+from data_tools.common.secrets import without_secrets
 
 # A machine may have its own value of these keys of a recipe, and its runs can still be compared with the others'.
-FREE = ("code_paths", "loggers", "device_train_microbatch_size", "max_wall_time")
+PER_MACHINE_KEYS = ("code_paths", "loggers", "device_train_microbatch_size", "max_wall_time")
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def locked(file: Path) -> Iterator[bool]:
     lock, is_ours = FileLock(file, timeout=0), True
     try:
         lock.acquire()
-    except OSError as error:  # any other error is a file system without locks, of which the run warns
+    except OSError as error:  # other errors mean a file system without locks; the run warns of that
         is_ours = not isinstance(error, Timeout)
     try:
         yield is_ours

@@ -234,7 +234,7 @@ class Store:
                 if address.key:
                     return action(request, address.key)
             if address.path != address.key:
-                with _as_written():
+                with _ignoring_bad_keys():
                     return action(request, address.path)
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.url)
 
@@ -249,7 +249,7 @@ class Store:
         address = self._address
         with self._requests(verb) as request:
             if address.path != address.key:
-                with _as_written():
+                with _ignoring_bad_keys():
                     action(request, address.path)
             with suppress(FileNotFoundError):
                 action(request, address.key)
@@ -302,8 +302,8 @@ class Store:
 
 
 @contextmanager
-def _as_written() -> Iterator[None]:
-    """For a look at a key with its doubled slashes or dots, which some stores hold and others refuse outright."""
+def _ignoring_bad_keys() -> Iterator[None]:
+    """Ignore a missing or refused key. Some stores hold keys with doubled slashes or dots, and others refuse them."""
     try:
         yield
     except (Outage, Denied):

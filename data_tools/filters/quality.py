@@ -16,6 +16,7 @@ from data_tools.filters.words import PUNCTUATION, SENTENCE_ENDS, count_sentences
 
 _LETTER = re.compile(r"[^\W\d_]")
 _ELLIPSES = ("...", "…")
+_C4_ENDS = tuple(".?!\"'")
 _CITATION = re.compile(r"\[(\d*|edit|citation needed)\]")
 _NOTICE = re.compile(r"terms of use|(privacy|cookie) policy|use(s| of)? cookies")
 
@@ -109,7 +110,7 @@ class C4(_Thresholds):
         kept, counts = [], Counter[str]()
         for whole in text.splitlines():
             words, line = whole.split(), _CITATION.sub("", whole.strip())
-            is_sentence = line.endswith((*".?!\"'",)) and not line.endswith("...") and len(words) >= self.min_line_words
+            is_sentence = line.endswith(_C4_ENDS) and not line.endswith("...") and len(words) >= self.min_line_words
             if is_sentence and max(map(len, words)) <= self.max_word_length:
                 lower = line.lower()
                 counts["max_lorem_ipsum"] += lower.count("lorem ipsum")
@@ -153,13 +154,13 @@ def _share(count: int, whole: Sequence[object]) -> float:
 
 
 def _repeats(pieces: list[str]) -> tuple[int, int]:
-    """How many of them stand earlier too, and their characters."""
+    """How many pieces repeat an earlier one, and how many characters those repeats have."""
     different = set(pieces)
     return len(pieces) - len(different), sum(map(len, pieces)) - sum(map(len, different))
 
 
 def _gram_counts(words: list[str], longest: int) -> Iterator[np.ndarray]:
-    """For each n from 2, how often the n-gram that begins at each word stands in the text."""
+    """For each n from 2, how often the n-gram that begins at each word occurs in the text."""
     numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
     grams = singles = np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))
     for n in range(1, longest):
@@ -168,7 +169,7 @@ def _gram_counts(words: list[str], longest: int) -> Iterator[np.ndarray]:
 
 
 def _in_repeated_grams(words: list[str], starts: list[int], n: int) -> int:
-    """The characters of the n-grams that stand earlier too, without spaces. No word counts twice."""
+    """The characters in n-grams that repeat an earlier one, without spaces. No word counts twice."""
     seen, characters, free = set(), 0, 0
     for start in starts:
         if free <= start <= len(words) - n:

@@ -8,7 +8,7 @@ from typing import Any
 from data_tools.common.errors import InputError
 from data_tools.common.progress import byte_progress
 from data_tools.common.workers import Pool, Workers
-from data_tools.filters.chunks import KeptChunk, moved_down
+from data_tools.filters.chunks import KeptChunk, with_line_offset
 from data_tools.filters.findings import Findings
 from data_tools.filters.screening import Amount, Report, Screener
 from data_tools.inputs.corpus import LISTED_BAD_RECORDS, Corpus
@@ -17,7 +17,7 @@ from data_tools.inputs.parts import Part, parts_of
 _EVERYTHING = Amount()
 _GROWTH = 1.5  # of what is read, while a budget is not yet reached
 _TASKS_AHEAD = 32  # for each worker, so that one long part does not leave the others idle
-_COMPRESSION = 3  # about the text in a stored byte
+_COMPRESSION = 3  # an estimate of the bytes of text in one stored byte
 
 
 class CorpusReader:
@@ -48,13 +48,13 @@ class CorpusReader:
             self.is_exhausted = not self._kept.reaches(wanted) or bool(self._training[-1].error)
 
     def read_more(self) -> bool:
-        """Say whether there may have been more."""
+        """Read further into the training input. Returns False if it was exhausted already."""
         had_more = not self.is_exhausted
         self.read(Amount(bytes=self._kept.bytes * _GROWTH + 1))
         return had_more
 
     def raise_any_error(self) -> None:
-        """One that lies beyond the end of a budget does not count, so it is not raised at once."""
+        """Raise the error that stopped the reading. It was held back, since one past the end of a budget is ignored."""
         if error := self._training[-1].error:
             raise InputError(error)
 
@@ -63,7 +63,7 @@ class CorpusReader:
         return list(listed)[:LISTED_BAD_RECORDS]
 
     def findings(self, chunks: list[KeptChunk]) -> dict[str, Findings]:
-        """By split. A chunk that has lost documents is looked at again, unless nothing was found in it."""
+        """The findings by split. A chunk that has lost documents is inspected again, unless it had no findings."""
         nothing, by_split = Findings(kinds={"text"}), dict[str, Findings]()
         pairs = [(chunk, report) for chunk, report in self._with_reports(chunks) if chunk.documents]
         stale = [chunk for chunk, report in pairs if chunk.is_changed and report.found != nothing]
@@ -72,7 +72,7 @@ class CorpusReader:
         for chunk, report in pairs:
             found = Findings()
             found.add(anew.get(chunk, report.found))
-            found.first_places = {name: self._moved(place, report) for name, place in found.first_places.items()}
+            found.first_places = {name: self._offset(place, report) for name, place in found.first_places.items()}
             by_split.setdefault(chunk.split, Findings()).add(found)
         return by_split
 
@@ -88,9 +88,9 @@ class CorpusReader:
                     lines = lines if part.span.start else 0
                     self._spans[report.name] = part.sources[0].name, lines
                     lines += report.lines
-                report.error = self._moved(report.error, report)
+                report.error = self._offset(report.error, report)
                 report.bad = [
-                    (row, self._moved(text, report)) for row, text in report.bad if listed < LISTED_BAD_RECORDS
+                    (row, self._offset(text, report)) for row, text in report.bad if listed < LISTED_BAD_RECORDS
                 ]
                 if report.error and wanted == _EVERYTHING:
                     raise InputError(report.error)
@@ -100,11 +100,12 @@ class CorpusReader:
                     break
         return taken, kept
 
-    def _moved(self, message: str, report: Report) -> str:
-        return moved_down(message, *self._spans.get(report.name, ("", 0)))
+    def _offset(self, message: str, report: Report) -> str:
+        """The message with its line counted from the start of the file, and not of the chunk's span."""
+        return with_line_offset(message, *self._spans.get(report.name, ("", 0)))
 
     def _screened(self, parts: list[Part], wanted: Amount) -> Generator[tuple[Part, Report], None, None]:
-        """The reports in order. Under a budget, no more parts are under way than have proved too few."""
+        """The reports in order. Under a budget, tasks are started gradually, so that little is read beyond its end."""
         is_all = wanted == _EVERYTHING
         turns = [self._turns(part, len(parts)) if is_all else 1 for part in parts]
         total = sum(part.size for part in parts) if is_all and self._is_sized else 0
@@ -114,7 +115,7 @@ class CorpusReader:
                 for done in range(len(parts)):
                     ahead = _TASKS_AHEAD * pool.width if is_all else min(done, pool.width)
                     while waiting and len(running) <= ahead:
-                        running.append(_begin(pool, *waiting.popleft(), wanted, advance))
+                        running.append(_start(pool, *waiting.popleft(), wanted, advance))
                     part, futures = running.popleft()
                     reports = {report.number: report for future in futures for report in future.result()}
                     advance(part.size if pool.width else 0)
@@ -123,12 +124,12 @@ class CorpusReader:
                 pool.abandon([future for _, futures in running for future in futures], may_wait=not is_all)
 
     def _turns(self, part: Part, parts: int) -> int:
-        """Reading costs little beside curation, so where workers would be idle, several read the same large file."""
+        """How many tasks share a part. Reading costs little beside curation, so idle workers all read a large file."""
         if not self._screener.curation or part.span or len(part.sources) > 1:
             return 1
         return min(-(-self._workers.count // parts), 1 + _COMPRESSION * part.size // part.most)
 
 
-def _begin(pool: Pool, part: Part, turns: int, wanted: Amount, advance: Callable[[int], object]) -> tuple[Part, list]:
+def _start(pool: Pool, part: Part, turns: int, wanted: Amount, advance: Callable[[int], object]) -> tuple[Part, list]:
     on_read = None if pool.width else advance
     return part, [pool.submit(Screener.screen, part, wanted, turn, turns, on_read) for turn in range(turns)]

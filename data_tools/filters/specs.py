@@ -49,7 +49,7 @@ def _threshold(name: str, given: str, known: dict[str, Any]) -> tuple[str, Any]:
         return key, tuple(value.split("+"))
     try:
         if (number := switched_off(key) if value.lower() == "off" else float(value)) >= 0:
-            if number > 1 > known[key] > 0 and value.lower() != "off" and key not in ("max_line_breaks",):
+            if number > 1 > known[key] > 0 and value.lower() != "off" and key != "max_line_breaks":
                 raise InputError(f"--filter {name}: {key} is a share, and {value} is over 1. Write 30% as 0.3.")
             return key, number
     except ValueError:
@@ -65,7 +65,7 @@ def _written(value: Any) -> str:
 
 @dataclass(frozen=True)
 class _UserFilter:
-    """It holds the file's content, so that a worker needs no copy, and a changed file has its decisions made anew."""
+    """A function in a user's file. It holds the source, so workers need no copy, and an edit changes the cache key."""
 
     path: str = field(repr=False)
     folder: str = field(repr=False)

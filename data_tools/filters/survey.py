@@ -40,11 +40,11 @@ class Kept:
     holdout: Holdout | StratifiedHoldout
 
     def measured(self) -> Iterator[Measured]:
-        """By the split of their input."""
+        """Each document with its size and hashes, under the split of its input."""
         return chain.from_iterable(chunk.measured(self.work) for chunk in self.chunks)
 
     def documents(self) -> Iterator[Document]:
-        """With their final split."""
+        """Each document under its final split, after validation data is held out."""
         return self.holdout.apply(self.measured())
 
 
@@ -69,6 +69,10 @@ class Survey:
     chunks: list[KeptChunk] = field(default_factory=list)
     lines_before: dict[str, int] = field(default_factory=dict)  # by chunk, for those from a span of a file
     work: Work = field(default_factory=lambda: Work(Store("")))
+
+    @property
+    def has_dialogues(self) -> bool:
+        return self.kind in ("dialogue", "preference")
 
     @property
     def kept(self) -> Kept:
@@ -104,7 +108,7 @@ class Surveyor:
         self._reader = CorpusReader(corpus, screener, self.workers)
 
     def samples(self, size: int) -> Iterator[tuple[Kept, bool]]:
-        """Ever more of the corpus, from at least `size` bytes of training text, and whether each is all there is."""
+        """Growing samples of the corpus, from `size` bytes of training text, and whether each is the whole of it."""
         self._reader.read(Amount(self.selection.max_documents or 0, bytes=size))
         while True:
             decision = self._decide(self.selection)
@@ -115,7 +119,7 @@ class Surveyor:
             self._reader.read_more()
 
     def decide(self, max_size: int | None = None) -> Decision:
-        """Read as much as the budgets take."""
+        """Read until a budget or the input ends, and decide which documents are kept."""
         selection = replace(self.selection, max_size=max_size or self.selection.max_size)
         self._reader.read(Amount(selection.max_documents or 0, selection.max_size or 0))
         while not (decision := self._decide(selection)).budget_reached and self._reader.read_more():
@@ -147,13 +151,13 @@ class Surveyor:
             replace(self.corpus, choices=choices),
             self.selection,
             decision.holdout,
-            decision.digest,
-            sum(chunk.bytes for chunk in decision.chunks),
-            min(found.kinds, default="text"),
-            found.token_file,
-            decision.left_out,
-            self._reader.bad_records(decision.chunks),
-            decision.budget_reached,
+            digest=decision.digest,
+            bytes=sum(chunk.bytes for chunk in decision.chunks),
+            kind=min(found.kinds, default="text"),
+            token_file=found.token_file,
+            left_out=decision.left_out,
+            bad_records=self._reader.bad_records(decision.chunks),
+            budget_reached=decision.budget_reached,
             alphabet=found.alphabet,
             has_text_pairs="text pair" in found.kinds,
             found=found,

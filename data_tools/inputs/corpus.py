@@ -56,11 +56,11 @@ class Corpus:
     sources: dict[str, list[Source]]  # by split, train first
     options: ReadOptions
     skipped_files: int  # without those in archives
-    bad_records: list[str] = field(default_factory=list)  # from the latest pass, as is `bad_count`
+    bad_records: list[str] = field(default_factory=list)  # from the latest call of `documents`, as is `bad_count`
     bad_count: int = 0
     extra: frozenset[str] = frozenset()  # the files of labelled training inputs after the first
     reading: RowReading = field(default_factory=RowReading)
-    choices: Choices = field(default_factory=Choices)  # as finding, and then reading, makes them
+    choices: Choices = field(default_factory=Choices)  # filled while files are found, and read
 
     @classmethod
     def find(
@@ -134,7 +134,8 @@ class Corpus:
                         raise InputError(record.refusal(file))
                     else:
                         self.bad_count += 1
-                        self.bad_records += [record.summary(file)] * (self.bad_count <= LISTED_BAD_RECORDS)
+                        if self.bad_count <= LISTED_BAD_RECORDS:
+                            self.bad_records.append(record.summary(file))
 
     def entries(self, split: str, source: Source, on_read: Callable[[int], object] | None = None) -> Iterator[Entry]:
         meter = _Meter(source.stored_bytes, on_read)
@@ -148,13 +149,15 @@ class Corpus:
         meter.advance(source.size)
 
     def records(self, file: Source, is_extra: bool = False) -> Iterator[tuple[str, Record | BadRecord]]:
-        """Each record of a file that is no archive, after its place."""
+        """The place and the record of everything in a file that is not an archive."""
         options = self.options
         if file.format not in _ROW_READERS and options.label_field:
             options.check_they_apply([file.format])
-        if file.format in _TEXT_FORMATS and not (options.format or file.span) and (found := recognise(file.head())):
-            cause = f"it is {DESCRIPTIONS.get(found, found)}, in spite of its name"
-            return iter([("line 1", BadRecord("line 1", cause, "Correct its suffix, save it as text"))])
+        if file.format in _TEXT_FORMATS and not (options.format or file.span):
+            file = replace(file, known_head=file.head())  # its reader needs it too, to find the encoding
+            if found := recognise(file.head()):
+                cause = f"it is {DESCRIPTIONS.get(found, found)}, in spite of its name"
+                return iter([("line 1", BadRecord("line 1", cause, "Correct its suffix, save it as text"))])
         if file.format == "text":
             return ((f"line {line}", record) for line, record in text_records_with_lines(file, options))
         if file.format == "html":
@@ -172,7 +175,7 @@ class Corpus:
         return placed_records(rows, file.name, options, self.reading, whole)
 
     def report_choices(self, is_complete: bool = True) -> None:
-        """Say what reading has left out. Once it `is_complete`, refuse a flag that has applied to nothing."""
+        """Report what was not read. If the reading `is_complete`, refuse a flag that applied to no file."""
         choices = self.choices
         _report_skipped("Files skipped in archives", choices.skipped_names, choices.skipped)
         if choices.other_responses:

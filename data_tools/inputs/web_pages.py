@@ -20,8 +20,8 @@ from data_tools.inputs.source import Source
 _DEEPEST = 2000  # `div` elements within each other. The time to find the main text grows with the square of that
 _HEAD_BYTES = 2**16
 _COMMENT = re.compile(r"<!--.*?(-->|\Z)", re.DOTALL)
-# They read each of these encodings as its superset.
-_AS_BROWSERS_DO = {
+# Browsers read each of these encodings as its superset.
+_SUPERSETS = {
     "shift_jis": "cp932",
     "euc_kr": "cp949",
     "gbk": "gb18030",
@@ -44,7 +44,7 @@ def html_page(source: Source, options: ReadOptions) -> Page:
 
 
 def crawled_pages(source: Source, options: ReadOptions, choices: Choices) -> Iterator[Page]:
-    """Requests and metadata are passed over. So are responses that are no page, which are counted."""
+    """The pages of a crawl. Requests and metadata are skipped, and other responses are counted in `choices`."""
     warcio = import_extra("warcio.archiveiterator", "web", f"Reading {source.name}")
     with source.open() as file:
         file.read(3 * file.peek(3).startswith(b"\xef\xbb\xbf"))
@@ -105,7 +105,7 @@ def _text_of(
 
 
 def _encodings(content: bytes, content_type: str, source: Source, options: ReadOptions) -> list[str]:
-    """Those to try. UTF-8 comes first: a page that is saved again keeps its label, and little else passes for it."""
+    """The encodings to try. UTF-8 is first: a re-saved page keeps its old label, and little else is valid UTF-8."""
     if by_bom := bom_encoding(content):
         return [by_bom]
     head = _COMMENT.sub("", content[:_HEAD_BYTES].decode("latin-1")) if "html" in content_type else ""
@@ -114,7 +114,7 @@ def _encodings(content: bytes, content_type: str, source: Source, options: ReadO
     if label and not label[1].lower().startswith(("utf", "ucs", "unicode")):  # a page in UTF-16 has a BOM
         names = import_extra("resiliparse.parse.encoding", "web", f"Reading {source.name}")
         declared = codecs.lookup(names.map_encoding_to_html5(label[1].lower())).name
-    others = list(filter(None, [_AS_BROWSERS_DO.get(declared or "", declared), options.encoding]))
+    others = list(filter(None, [_SUPERSETS.get(declared or "", declared), options.encoding]))
     return others if others and content.isascii() else ["utf-8", *others]
 
 

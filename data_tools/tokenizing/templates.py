@@ -1,18 +1,20 @@
-"""A tokenizer's chat template: rendering it, and what a few made-up chats show of its ways."""
+"""A tokenizer's chat template: rendering it, and probing its behaviour with a few made-up chats."""
 
 import inspect
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeVar
 
 from data_tools.common.errors import InputError, Unusable
 from data_tools.inputs.messages import Turn
 from data_tools.tokenizing.special_tokens import SpecialTokens
 from data_tools.tokenizing.tokenizer import FastTokenizer
+
+T = TypeVar("T")
 
 _ASKED, _ANSWERED, _ASKED_AGAIN, _ARGUMENT = "Qwhich", "Athis", "Qagain", "Avalue"  # words that no template holds
 _EXCHANGE = [{"role": "user", "content": _ASKED}, {"role": "assistant", "content": _ANSWERED}]
@@ -47,10 +49,14 @@ class ChatTemplate:
 
     def prompt(self, messages: Sequence[Turn], variables: dict[str, Any] | None = None) -> str:
         """The text that a model continues with its answer to these messages."""
+        return self.try_forms(messages, lambda form: self.render(form, variables or {}, awaits_response=True))
+
+    def try_forms(self, messages: Sequence[Turn], use: Callable[[list[Turn]], T]) -> T:
+        """The result of `use` on the first of the `forms` that is not `Unusable`. If all are, the first's error."""
         failures = []
         for form in self.forms(messages):
             try:
-                return self.render(form, variables or {}, awaits_response=True)
+                return use(form)
             except Unusable as failure:
                 failures.append(failure)
         raise failures[0]
@@ -137,16 +143,13 @@ class ChatTemplate:
 
     @cached_property
     def _content_kinds(self) -> set[type]:
-        """Given a list of parts, most templates fail or print it as Python would. A few take nothing else."""
+        """Whether it takes content as `str`, a `list` of parts, or both. Most fail on a list, or print its `repr`."""
         kinds: set[type] = set()
         for kind, wrap in ((str, str), (list, lambda text: [{"type": "text", "text": text}])):
             with suppress(Unusable):
                 text = self.render([message | {"content": wrap(message["content"])} for message in _EXCHANGE], {})
-                if (
-                    _ASKED in text
-                    and _ANSWERED in text
-                    and not re.search(rf"""['"]({_ASKED}|{_ANSWERED})['"]}}""", text)
-                ):
+                is_repr = re.search(rf"""['"]({_ASKED}|{_ANSWERED})['"]}}""", text)
+                if _ASKED in text and _ANSWERED in text and not is_repr:
                     kinds.add(kind)
         return kinds
 

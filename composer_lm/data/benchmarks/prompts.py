@@ -37,7 +37,7 @@ class Benchmark:
 
     @cached_property
     def cot_delimiter(self) -> str:
-        """Empty if the answers come without reasoning."""
+        """The text between reasoning and its answer. Empty if the answers come without reasoning."""
         if self.task.cot_delimiter is not None:
             return self.task.cot_delimiter
         return "\n#### " if any(example.reasoning for example in self.all_examples) else ""
@@ -53,18 +53,18 @@ class Benchmark:
     def chats(self) -> Iterator[tuple[list[dict[str, str]], list[str]]]:
         """For each example, the messages that ask it, and each option's answer."""
         for number, example in enumerate(self.examples):
-            texts = [text for shot in self._shots_for(number) for text in self._said(shot, shot.gold)]
-            texts.append(self._said(example, 0)[0])
+            texts = [text for shot in self._shots_for(number) for text in self._as_turns(shot, shot.gold)]
+            texts.append(self._as_turns(example, 0)[0])
             texts[0] = self.task.prompt_string + texts[0]
             messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
-            yield messages, [self._said(example, option)[1] for option in range(len(example.options))]
+            yield messages, [self._as_turns(example, option)[1] for option in range(len(example.options))]
 
-    def _said(self, example: Example, option: int) -> tuple[str, str]:
+    def _as_turns(self, example: Example, option: int) -> tuple[str, str]:
         question = example.options[option][0].removeprefix("Question:").strip()
         return self.task.question_prelimiter + question, self._written(example, option)[1].lstrip()
 
     def _written(self, example: Example, option: int) -> tuple[str, str]:
-        """A line break or a space that the example has already is not doubled by the delimiter."""
+        """An option's context and continuation. White space that the example has is not doubled by the delimiter."""
         context, continuation = example.options[option]
         delimiter = self._delimiter
         if context[-1:].isspace():
@@ -86,8 +86,8 @@ class Benchmark:
     def _shots_for(self, number: int) -> list[Example]:
         if not self.shots:
             return []
-        chance = random.Random(f"{self.task.fewshot_random_seed} {number}")
-        drawn = chance.sample(self.categories[self.all_examples[number].category], self.shots + 1)
+        rng = random.Random(f"{self.task.fewshot_random_seed} {number}")
+        drawn = rng.sample(self.categories[self.all_examples[number].category], self.shots + 1)
         return [self.all_examples[other] for other in drawn if other != number][: self.shots]
 
     @cached_property
@@ -119,6 +119,6 @@ def read_benchmarks(tasks: Sequence[IclTask]) -> list[Benchmark]:
 
 
 def _cut_before_space(context: str, continuation: str) -> tuple[str, str]:
-    """White space belongs to the word after it, as tokenizers have it."""
+    """Move the context's trailing white space to the continuation, as tokenizers join it to the next word."""
     kept = context.rstrip()
     return kept, context[len(kept) :] + continuation

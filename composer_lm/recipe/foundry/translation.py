@@ -49,7 +49,7 @@ def from_foundry(tree: Tree, written: Tree, root: Place) -> Tree:
 
 
 def _is_foundrys(top: Section) -> bool:
-    """Foundry requires a tokenizer's `name`, and `max_seq_len` in a dataset. Ours have none of the other signs."""
+    """Whether a recipe is Foundry's: it has a tokenizer's `name`, and a key or a name that ours never have."""
     loader = top / "train_loader"
     return "name" in (top / "tokenizer").values and (
         "max_seq_len" in (loader / "dataset").values
@@ -107,9 +107,8 @@ def _checkpoints(top: Section) -> None:
     top.only("Remove it, and run `composer-lm export`.", save_weights_only=False)
     if values.get("only_hf_checkpoint"):
         top.replace("only_hf_checkpoint", "left out: the export is made from a checkpoint, so those are saved too")
-        values["callbacks"] = {"hf_checkpointer": {"save_folder": values.get("save_folder")}} | (
-            top / "callbacks"
-        ).values
+        exporter = {"hf_checkpointer": {"save_folder": values.get("save_folder")}}
+        values["callbacks"] = exporter | (top / "callbacks").values
     values.pop("only_hf_checkpoint", None)
     top.only(load_strict_model_weights=True, load_ignore_keys=None, save_ignore_keys=None)
     if re.search(r"\.pt(\.symlink)?$|\{rank\}", str(values.get("load_path"))):
@@ -137,7 +136,7 @@ def _machine(top: Section) -> None:
 
 
 def _variables(top: Section, written: Tree) -> None:
-    """Older recipes keep their variables at the top."""
+    """Move the variables that older recipes keep at the top level into `variables`."""
     top.replace("flatten_metadata", SPEED_ONLY)
     read = {"metadata", *re.findall(r"\$\{(\w+)", str(written))}
     for key in [key for key in top.values if key in read and key not in Recipe.model_fields]:

@@ -1,4 +1,4 @@
-"""What a ladder remembers of each size: its terms, who trains it, and its rungs' results."""
+"""What a ladder records of each size: its settings, which process trains it, and its rungs' results."""
 
 import io
 import json
@@ -9,12 +9,12 @@ from typing import Any
 
 from composer_lm.checkpoints.run_folder import RunFolder
 from composer_lm.recipe.changes import changes
-from composer_lm.recipe.secrets import without_secrets
 from composer_lm.report.text import write_csv
 from composer_lm.studies.ladders.definition import Ladder, Rung
 from composer_lm.studies.sharing import locked, open_storage
 from data_tools.common.errors import InputError, import_extra
 from data_tools.common.ownership import not_ours
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 FORMAT_VERSION = 1
@@ -91,7 +91,7 @@ class Ledger:
         return self.optuna.create_study(storage=self.storage, study_name=name, load_if_exists=True)
 
     def _claim_in_storage(self, size: str, owner: Store) -> bool:
-        """The database numbers the claims, and the first that was completed holds."""
+        """Whether this folder owns a size. The database numbers the claims, and the first complete one wins."""
         if not owner.version():
             owner.write(uuid.uuid4().hex.encode())
         study, ours = self._study(size), owner.read().decode()

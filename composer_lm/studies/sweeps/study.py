@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from composer_lm.recipe.changes import changes, with_defaults
 from composer_lm.recipe.loading import merged_recipe
-from composer_lm.recipe.secrets import without_secrets
-from composer_lm.studies.sharing import FREE, locked, open_storage
+from composer_lm.studies.sharing import PER_MACHINE_KEYS, locked, open_storage
 from composer_lm.studies.sweeps.definition import Sweep
 from composer_lm.studies.sweeps.space import Settings
 from data_tools.common.errors import InputError, import_extra
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 if TYPE_CHECKING:
@@ -91,16 +91,13 @@ class Study:
 
         def rank(result: Result) -> tuple[float, ...]:
             mean = statistics.fmean(result.values or [result.value or 0])
-            return (
-                order.index(result.status),
-                result.value is None,
-                *(objective.sign * v for v in (mean, result.value or 0)),
-            )
+            sign = objective.sign
+            return order.index(result.status), result.value is None, sign * mean, sign * (result.value or 0)
 
         return sorted(_pooled_over_seeds(results), key=rank)
 
     def _may_be_abandoned(self, trial: Any) -> bool:
-        """A trial continues where its folder is. One that never got so far may be another machine's newest."""
+        """Whether this machine may resume a trial: it has the folder, or no machine has begun it for a minute."""
         if trial.state.is_finished():
             return False
         if self.sweep.trial_folder(trial.number).exists() or not self.sweep.file.storage:
@@ -137,7 +134,7 @@ class Study:
         return any(objective.sign * (value - target) <= 0 for value in values)
 
     def _refuse_secrets(self) -> None:
-        """A trial's settings are stored as they are, since it resumes with them."""
+        """Refuse a secret among the parameters. A trial's settings are stored in full, since it resumes with them."""
         for key, parameter in self.sweep.space.parameters.items():
             written = [value for value in parameter.extremes if isinstance(value, str | dict | list)]
             for setting in ({key.rpartition(".")[2]: value} for value in written if "${" not in str(value)):
@@ -148,7 +145,8 @@ class Study:
 
     def _refuse_changes(self) -> None:
         sweep = self.sweep
-        recipe = {key: part for key, part in merged_recipe(sweep.recipe, sweep.overrides).items() if key not in FREE}
+        merged = merged_recipe(sweep.recipe, sweep.overrides)
+        recipe = {key: part for key, part in merged.items() if key not in PER_MACHINE_KEYS}
         terms = sweep.file.model_dump(include={"method", "early_terminate", "metric"})
         terms |= {"seeds": sweep.file.seeds} if sweep.file.seeds else {}
         del terms["metric"]["target"]
