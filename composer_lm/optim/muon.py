@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from composer_lm.optim.optimizers import Betas, Decay, Eps, Groups, Momentum
 from composer_lm.optim.owners import Owners
 
 _STACK_ELEMENTS = 2**26  # how much a rank orthogonalises at once, unless one matrix is larger
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315  # of a Newton-Schulz step
 
 
 class Muon(torch.optim.Optimizer):
@@ -149,8 +151,24 @@ def newton_schulz(stack: Tensor) -> Tensor:
     is_tall = stack.size(1) > stack.size(2)
     x = (stack.mT if is_tall else stack).to(_working_dtype(stack.device)).contiguous()
     x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)
-    for _ in range(5):
-        gram = product(x, x.mT)
-        polynomial = product(gram, gram).mul_(2.0315).add_(gram, alpha=-4.7750)
-        x = product(polynomial, x).add_(x, alpha=3.4445)
+    if x.dtype == torch.float32 and x.size(2) >= 2 * x.size(1):
+        x = _steps_at_once(_steps_at_once(x, 2), 3)  # all five at once would lose a digit
+    else:
+        for _ in range(5):
+            x = product(_polynomial(product(x, x.mT)), x).add_(x, alpha=_LINEAR)
     return (x.mT if is_tall else x).to(stack.dtype)
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    return product(gram, gram).mul_(_QUINTIC).add_(gram, alpha=_CUBIC)
+
+
+def _steps_at_once(x: Tensor, steps: int) -> Tensor:
+    """Each step multiplies `x` by a polynomial of its Gram matrix, which is far smaller. So multiply those first."""
+    gram, factors = product(x, x.mT), []
+    for _ in range(steps):
+        if factors:
+            gram = product(product(factors[-1], gram), factors[-1])
+        factors.append(_polynomial(gram))
+        factors[-1].diagonal(0, 1, 2).add_(_LINEAR)
+    return product(reduce(product, reversed(factors)), x)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from torch.optim import Optimizer
 
-from composer_lm.models.network import Role, SizeRatios, Trainable
+from composer_lm.models.network import Role, SizeRatios, Trainable, blocks_of
 from composer_lm.optim.optimizers import Groups
 
 # Each normalises its update, and multiplies its weight decay by the learning rate.
@@ -14,7 +14,7 @@ SCALABLE = ("adamw", "anyprecision_adamw", "lion", "muon", "paged_adamw")
 def split_by_part(groups: Groups, network: Trainable) -> Groups:
     """The groups, with the blocks' matrices, their vectors and all outside them apart."""
     roles = network.parameter_roles()
-    in_blocks = {parameter for block in filter(network.is_block, network.modules()) for parameter in block.parameters()}
+    in_blocks = {parameter for block in blocks_of(network) for parameter in block.parameters()}
     split = []
     for group in groups:
         members = defaultdict(list)

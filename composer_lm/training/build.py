@@ -31,7 +31,7 @@ from composer_lm.distributed.precision import Precision, Tf32, choose_precision
 from composer_lm.loggers.progress import Progress
 from composer_lm.loggers.recorder import Recorder
 from composer_lm.models.network import Trainable
-from composer_lm.models.ops.matmul import has_native_bf16
+from composer_lm.models.ops.matmul import has_native_bf16, use_faster_linear_layers
 from composer_lm.optim.groups import describe_parameters
 from composer_lm.optim.muon import Muon
 from composer_lm.optim.schedules import LearningRate
@@ -115,6 +115,8 @@ def build_trainer(
     teacher = load_teacher(job, precision)
     task, fill = build_task(job, start, ranks, device, precision, teacher, recorder.notes)
     network, kept_step = task.network, components.kept_step
+    if device == "cpu" and not recipe.compile_config:
+        use_faster_linear_layers(network)
     plan = _memory_plan(job, ranks, device, precision, network, teacher)
 
     reseed = Reseed(recipe.seed, job.data_parallel.rank)

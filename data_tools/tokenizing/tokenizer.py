@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 FastTokenizer: TypeAlias = "PreTrainedTokenizerFast"  # in quotes, as importing transformers takes a second
 # Causal models refuse token_type_ids, and the clean-up would turn "a ." into "a.".
 PLAIN_SETTINGS = {"model_input_names": ["input_ids", "attention_mask"], "clean_up_tokenization_spaces": False}
+_PLAIN_CLASS = "PreTrainedTokenizerFast"
 
 
 def load_tokenizer(name_or_folder: str, revision: str | None = None) -> FastTokenizer:
@@ -42,10 +43,8 @@ def stored_tokenizer(folder: Store, only: Collection[str] = ()) -> FastTokenizer
 
 
 def _load(location: str, shown_as: str, revision: str | None = None) -> FastTokenizer:
-    from transformers import AutoTokenizer
-
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
+        tokenizer = _tokenizer_class(Path(location)).from_pretrained(
             location, revision=revision, trust_remote_code=False, **PLAIN_SETTINGS
         )
     except Exception as error:  # the libraries raise anything from OSError to a bare Exception
@@ -66,6 +65,15 @@ def _load(location: str, shown_as: str, revision: str | None = None) -> FastToke
             )
         tokenizer.eos_token = tokenizer.sep_token
     return tokenizer
+
+
+def _tokenizer_class(folder: Path) -> Any:
+    """`AutoTokenizer` imports transformers' code for models, which takes seconds. Tokenizers trained here need none."""
+    import transformers
+
+    settings = folder / "tokenizer_config.json"
+    is_plain = settings.is_file() and json.loads(settings.read_bytes()).get("tokenizer_class") == _PLAIN_CLASS
+    return getattr(transformers, _PLAIN_CLASS if is_plain else "AutoTokenizer")
 
 
 def fingerprint(tokenizer: FastTokenizer) -> str:

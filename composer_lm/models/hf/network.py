@@ -164,7 +164,7 @@ class HFNetwork(Network):
 
     def continue_as_first_released(self) -> None:
         if self._balancing_weight:
-            log.warning("An earlier release began this run without the experts' balancing loss, so it goes on so.")
+            log.warning("An earlier release began this run without the experts' balancing loss, so it continues without it.")
             self._balancing_weight, self.model.config.get_text_config().output_router_logits = 0.0, False
 
     def check_balancing(self) -> None:

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from composer_lm.compat import onednn_linear
 
 _FEWEST_ROWS = 16  # of a product that repays oneDNN's reordering of the weight
+_FEWEST_MULTIPLICATIONS = 2**24  # for each matrix of a stack, to repay a call of its own
 
 
 @cache
@@ -47,7 +48,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for matrices or stacks of them, outside autograd: computed in `b`'s dtype, and returned in `a`'s."""
     if a.dtype != b.dtype:
         return product(a.to(b.dtype), b).to(a.dtype)
-    if not uses_onednn(a):
+    if not uses_onednn(a) or (a.ndim == 3 and a[0].numel() * b.size(2) < _FEWEST_MULTIPLICATIONS):
         return a @ b
     if a.ndim == 3:
         return torch.stack([product(*pair) for pair in zip(a, b, strict=True)])
@@ -72,20 +73,31 @@ class _ThroughOnednn(TorchFunctionMode):
             # GPT-2's layers call `addmm`.
             x, weight, *bias = args if func is F.linear else (args[1], args[2].T, args[0])
             is_plain = weight.ndim == 2 and all(each is None or each.ndim == 1 for each in bias)
-            if is_plain and x.shape[:-1].numel() >= _FEWEST_ROWS and uses_onednn(x) and uses_onednn(weight):
+            if is_plain and _repays_onednn(x) and uses_onednn(weight):
                 return onednn_linear(x, weight, *bias)
         return func(*args, **kwargs or {})
 
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return _Linear.apply(x, self.weight, self.bias) if uses_onednn(x) else F.linear(x, self.weight, self.bias)
+        return _Linear.apply(x, self.weight, self.bias) if _repays_onednn(x) else F.linear(x, self.weight, self.bias)
+
+
+def use_faster_linear_layers(model: nn.Module) -> None:
+    """Give a model's plain linear layers the faster library, in the backward pass too."""
+    for module in model.modules() if _prefers_onednn() else ():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
+
+
+def _repays_onednn(x: Tensor) -> bool:
+    return uses_onednn(x) and x.shape[:-1].numel() >= _FEWEST_ROWS
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         return onednn_linear(x, weight, bias)
 
     @staticmethod
@@ -94,7 +106,7 @@ class _Linear(torch.autograd.Function):
         rows = upstream.reshape(-1, len(weight)).contiguous()
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad
         return (
-            product(rows, weight).view(x.shape) if wants_x else None,
+            product(rows, weight).view(*upstream.shape[:-1], -1) if wants_x else None,
             product(rows.T, x.reshape(len(rows), -1)).contiguous() if wants_weight else None,
             rows.sum(0) if wants_bias else None,
         )
