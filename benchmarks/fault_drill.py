@@ -1,6 +1,6 @@
 """Interrupt training at random moments in random ways, and check that it always ends as if undisturbed.
 
-    python -m benchmarks.fault_drill --faults 100 --seed 0 [--ranks N]
+    python -m benchmarks.fault_drill --faults 100 --seed 0 [--work pretraining|dpo|grpo] [--ranks N]
 
 The seed fixes the faults and their order. Where each one lands also depends on the machine's timing. When a run ends
 with faults to spare, another begins. Two runs of three save to S3, which throttles 3% of all requests, and the third
@@ -23,6 +23,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals
 
+from benchmarks.drill_work import SHARDS, WORK
 from benchmarks.faults import IN_EXPORT, IN_SAVE, OUTAGE, RETURNING, THROTTLING, Fault, Tally
 from composer_lm.checkpoints.store import CheckpointStore, step_of
 from data_tools.common.storage import Store
@@ -30,13 +31,10 @@ from tests import loopback, runs
 from tests.processes import GROUP, Hang, Launch
 from tests.proxy import Proxy, s3_proxy
 
-SHARDS = "s3://bucket/shards"
 SETTINGS = [
-    "model.dropout=0.1",
     "train_loader.num_workers=2",
     "eval_loader.num_workers=1",
     "device_train_microbatch_size=2",  # so that steps are abandoned
-    "algorithms.embeddings_first.duration=0.5dur",  # so that there are frozen weights
     "callbacks.optimizer_monitor.batch_log_interval=1",  # so that the history is long
     "save_interval=4ba",
     "eval_interval=6ba",
@@ -85,6 +83,7 @@ class Run:
 class Drill:
     ranks: int
     steps: int
+    settings: list[str]
     folder: Path
     proxy: Proxy
     pending: deque[Fault]
@@ -109,9 +108,8 @@ class Drill:
 
     def _run(self, name: str, strategy: int, is_on_disk: bool) -> Run:
         store = Store(str(self.folder / "disk" / name) if is_on_disk else f"s3://bucket/{name}")
-        return Run(
-            store, self.folder / name, self.ranks, [*SETTINGS, STRATEGIES[strategy], f"max_duration={self.steps}ba"]
-        )
+        settings = [*SETTINGS, *self.settings, STRATEGIES[strategy], f"max_duration={self.steps}ba"]
+        return Run(store, self.folder / name, self.ranks, settings)
 
     def _train_undisturbed(self, run: Run) -> None:
         with run.launch() as launch:
@@ -286,6 +284,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=100, help="default: 100")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    parser.add_argument("--work", choices=WORK, default="pretraining", help="default: pretraining")
     parser.add_argument("--ranks", type=int, default=1, help="default: 1")
     parser.add_argument("--steps", type=int, default=150, help="the length of each run; default: 150")
     args = parser.parse_args()
@@ -303,8 +302,8 @@ def main() -> int:
         loopback.s3_server(Path(folder, "s3")) as endpoint,
         s3_proxy(endpoint) as proxy,
     ):
-        runs.write_small_shards(Path(folder, "corpus"), SHARDS)
-        drill = Drill(args.ranks, args.steps, Path(folder), proxy, faults)
+        settings = WORK[args.work](Path(folder, "corpus"))
+        drill = Drill(args.ranks, args.steps, settings, Path(folder), proxy, faults)
         drill.run()
     drill.tally.show()
     return 1 if drill.tally.problems else 0

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -16,6 +17,7 @@ from data_tools.common.cores import usable_cores
 from tests import loopback
 
 ROOT = Path(__file__).resolve().parents[1]
+Command = list[object]
 
 
 @dataclass(frozen=True)
@@ -25,23 +27,31 @@ class Measured:
     output: str
 
 
-def measure(command: list[object], cwd: Path | None = None, **environment: str) -> Measured:
+def start(command: Command, log: IO[str], cwd: Path | None, **environment: str) -> subprocess.Popen[bytes]:
+    settings = os.environ | loopback.ENVIRONMENT | environment
+    return subprocess.Popen(list(map(str, command)), cwd=cwd, env=settings, stdout=log, stderr=subprocess.STDOUT)
+
+
+def output_of(process: subprocess.Popen[bytes], log: IO[str]) -> str:
+    """Ends the benchmark if the process has failed."""
+    status = process.wait()
+    log.seek(0)
+    if status:
+        sys.exit(f"{process.args} failed:\n{log.read()[-3000:]}")
+    return log.read()
+
+
+def measure(command: Command, cwd: Path | None = None, **environment: str) -> Measured:
     with tempfile.TemporaryFile("w+") as log:
         started, peak = time.perf_counter(), 0
-        settings = os.environ | loopback.ENVIRONMENT | environment
-        process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=settings, stdout=log, stderr=subprocess.STDOUT)
+        process = start(command, log, cwd, **environment)
         tree = psutil.Process(process.pid)
         while process.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, sum(p.memory_full_info().pss for p in (tree, *tree.children(recursive=True))))
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.25)
-        seconds = time.perf_counter() - started
-        log.seek(0)
-        output = log.read()
-    if process.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{output[-3000:]}")
-    return Measured(seconds, peak, output)
+        return Measured(time.perf_counter() - started, peak, output_of(process, log))
 
 
 def peer_environment(name: str, program: str, packages: list[str]) -> Path:

@@ -1,19 +1,13 @@
-"""GPT-2 under Hugging Face's Trainer, for train_speed.py. It runs in LLM Foundry's environment."""
+"""Hugging Face's Trainer: a new GPT-2 for train_speed.py, or with --pretrained a LoRA adapter for lora_speed.py."""
 
 import argparse
 import tempfile
 
 import numpy as np
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, PreTrainedModel, Trainer, TrainingArguments
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("train", help="one flat array of token ids")
-    for name in ("vocab-size", "context", "width", "heads", "layers", "batch", "microbatch", "steps"):
-        parser.add_argument(f"--{name}", type=int, required=True)
-    args = parser.parse_args()
-
+def new_gpt2(args: argparse.Namespace) -> PreTrainedModel:
     config = GPT2Config(
         vocab_size=args.vocab_size,
         n_positions=args.context,
@@ -26,6 +20,26 @@ def main() -> None:
         attn_pdrop=0.0,
         use_cache=False,
     )
+    return GPT2LMHeadModel(config)
+
+
+def with_adapter(name: str) -> PreTrainedModel:
+    """The adapter of recipes/lora.yaml."""
+    from peft import LoraConfig, get_peft_model
+
+    adapter = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    return get_peft_model(AutoModelForCausalLM.from_pretrained(name, use_cache=False), adapter)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train", help="one flat array of token ids")
+    parser.add_argument("--pretrained")
+    for name in ("vocab-size", "context", "width", "heads", "layers", "batch", "microbatch", "steps"):
+        parser.add_argument(f"--{name}", type=int)
+    args = parser.parse_args()
+
+    model = with_adapter(args.pretrained) if args.pretrained else new_gpt2(args)
     rows = [{"input_ids": row, "labels": row} for row in np.load(args.train).reshape(-1, args.context)]
     with tempfile.TemporaryDirectory() as scratch:
         settings = TrainingArguments(
@@ -40,7 +54,7 @@ def main() -> None:
             report_to="none",
             disable_tqdm=True,
         )
-        Trainer(GPT2LMHeadModel(config), settings, train_dataset=rows).train()
+        Trainer(model, settings, train_dataset=rows).train()
 
 
 if __name__ == "__main__":

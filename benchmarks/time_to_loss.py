@@ -38,7 +38,7 @@ def run_recipe(name: str, shards: Path, seed: int, *overrides: str) -> Result:
 def run_baseline(shards: Path, steps: int) -> Result:
     vocab_size = Manifest.read(Store(str(shards))).tokenizer.vocab_size
     data = [as_array(shards, "train"), "--val", as_array(shards, "val"), "--vocab-size", vocab_size]
-    run = plain_loop(*data, "--steps", steps)
+    run = measure(plain_loop(*data, "--steps", steps))
     return shown("plain loop", run, float(re.findall(r"val/loss (\S+)", run.output)[-1]))
 
 

@@ -3,9 +3,9 @@
     python -m benchmarks.train_speed
 
 Each trains the same GPT-2 (biases, a tied head, no dropout) on the same random tokens in fp32, with AdamW and clipping,
-in a process of its own. stopwatch.py times them all; the first two steps are left out, and the rest are averaged.
-Ours runs first and last, and the slower of the two counts. Its FLOP/s (6N + 12·L·d·context a token) is then set against
-the best of several large fp32 matmuls, through torch.mm and through the product that our models use.
+in a process of its own. They take turns at each step; the first two steps are left out, and the rest are averaged.
+Our FLOP/s (6N + 12·L·d·context a token) is set against the fastest of the large fp32 matmuls that are timed between
+the turns, through torch.mm and through the product that our models use.
 """
 
 import argparse
@@ -18,8 +18,8 @@ from pathlib import Path
 import yaml
 
 from benchmarks import training
-from benchmarks.harness import ROOT, Measured, foundry_environment, hardware, measure
-from benchmarks.training import STOPWATCH, WITH_STOPWATCH, WITHOUT_EVAL_OR_SAVING, Steps, as_array, plain_loop
+from benchmarks.harness import ROOT, Command, foundry_environment, hardware
+from benchmarks.training import STOPWATCH, WITH_STOPWATCH, WITHOUT_EVAL_OR_SAVING, as_array, plain_loop
 from composer_lm.workflows.bench.synthetic import write_random_shards
 
 WARM_UP = 2
@@ -34,7 +34,7 @@ class Work:
     layers: int = 4
     batch: int = 8
     microbatch: int = 4
-    steps: int = WARM_UP + 8
+    steps: int = WARM_UP + 12
 
     @property
     def flags(self) -> list[str]:
@@ -46,7 +46,7 @@ class Work:
         return 6 * in_matmuls + 12 * self.layers * self.width * self.context
 
 
-def ours(work: Work, shards: Path) -> Measured:
+def ours(work: Work, shards: Path) -> Command:
     overrides = [
         f"model={{name: gpt, d_model: {work.width}, n_heads: {work.heads}, n_layers: {work.layers}, "
         "positions: learned, norm: layernorm, qk_norm: false, mlp: gelu, bias: true, tie_embeddings: true}",
@@ -58,10 +58,10 @@ def ours(work: Work, shards: Path) -> Measured:
         f"max_duration={work.steps}ba",
     ]
     run_dir = Path(tempfile.mkdtemp(dir=shards.parent))
-    return training.ours("gpt.yaml", shards, run_dir, WITH_STOPWATCH, *WITHOUT_EVAL_OR_SAVING, *overrides)
+    return training.our_command("gpt.yaml", shards, run_dir, WITH_STOPWATCH, *WITHOUT_EVAL_OR_SAVING, *overrides)
 
 
-def foundry(work: Work, shards: Path) -> Measured:
+def foundry(work: Work, shards: Path) -> Command:
     dataset = {"local": str(shards), "split": "train", "max_seq_len": work.context, "shuffle": True}
     recipe = {
         "code_paths": [str(STOPWATCH)],
@@ -93,15 +93,15 @@ def foundry(work: Work, shards: Path) -> Measured:
     }
     file = shards.with_name("foundry.yaml")
     file.write_text(yaml.safe_dump(recipe))
-    return measure([foundry_environment() / "llmfoundry", "train", file], shards.parent, CUDA_VISIBLE_DEVICES="")
+    return [foundry_environment() / "llmfoundry", "train", file]
 
 
-def hugging_face(work: Work, shards: Path) -> Measured:
+def hugging_face(work: Work, shards: Path) -> Command:
     script = ROOT / "benchmarks/hf_trainer.py"
-    return measure([foundry_environment() / "python", STOPWATCH, script, as_array(shards, "train"), *work.flags])
+    return [foundry_environment() / "python", STOPWATCH, script, as_array(shards, "train"), *work.flags]
 
 
-TRAINERS: dict[str, Callable[[Work, Path], Measured]] = {
+TRAINERS: dict[str, Callable[[Work, Path], Command]] = {
     "foundry": foundry,
     "hugging-face": hugging_face,
     "plain": lambda work, shards: plain_loop(as_array(shards, "train"), *work.flags, "--bias"),
@@ -116,7 +116,7 @@ def matmul_peaks() -> dict[str, float]:
 
     def peak(multiply: Callable[..., object], size: int) -> float:
         a, b = torch.randn(2, size, size)
-        return 2 * size**3 / min(timeit.repeat(lambda: multiply(a, b), number=1, repeat=6))
+        return 2 * size**3 / min(timeit.repeat(lambda: multiply(a, b), number=1, repeat=3))
 
     ways = {"torch.mm": torch.mm, "our product": product}
     return {name: max(peak(multiply, size) for size in (1024, 2048)) for name, multiply in ways.items()}
@@ -129,20 +129,19 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=TRAINERS, default=list(TRAINERS))
     sizes = vars(parser.parse_args())
     peers = {name: TRAINERS[name] for name in sizes.pop("peers")}
-    work, rates = Work(**sizes), {}
+    work, peaks = Work(**sizes), []
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
         shards = Path(scratch, "shards")
         write_random_shards(shards, work.batch * work.steps, work.context, work.vocab_size)
-        for name, trainer in ({"ours": ours} | peers | ({"ours again": ours} if peers else {})).items():
-            steps = Steps.of(trainer(work, shards), WARM_UP)
-            rates[name] = work.batch * work.context / steps.mean
-            print(f"{name:<16}{rates[name]:8.0f} tokens/s{steps.peak_bytes / 1e6:8.0f} MB", flush=True)
-    slower = min(rate for name, rate in rates.items() if name not in peers)
-    for name in peers:
-        print(f"{slower / rates[name]:.2f} times as fast as {name}")
-    flops = slower * work.flops_per_token
-    for name, peak in matmul_peaks().items():
+        commands = {name: trainer(work, shards) for name, trainer in ({"ours": ours} | peers).items()}
+        timed = training.take_turns(commands, Path(scratch), WARM_UP, between=lambda: peaks.append(matmul_peaks()))
+    rates = {name: work.batch * work.context / steps.mean for name, steps in timed.items()}
+    for name, rate in rates.items():
+        print(f"{name:<16}{rate:8.0f} tokens/s{timed[name].peak_bytes / 1e6:8.0f} MB{rates['ours'] / rate:8.2f} x")
+    flops = rates["ours"] * work.flops_per_token
+    for name in peaks[0]:
+        peak = max(each[name] for each in peaks)
         print(f"{flops / 1e9:.1f} GFLOP/s is {flops / peak:.0%} of the {peak / 1e9:.1f} that {name} reaches")
 
 

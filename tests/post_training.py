@@ -37,12 +37,13 @@ def problems(count, seed=0):
     return [{"prompt": f"{a}+{b}= ", "response": str(a + b)} for a, b in terms]
 
 
-def write(folder, make, count=59, **flags):
+def write(folder, make, count=59, out=None, **flags):
     """59 rows are 7 batches of 8, and 3 to spare."""
     folder.mkdir(parents=True, exist_ok=True)
     train, val = (write_rows(folder / f"{seed}.jsonl", make(n, seed)) for seed, n in enumerate((count, 11)))
-    convert([train], str(folder / "shards"), val=[val], **{"tokenizer": "bytes", "seq_len": SEQ_LEN} | flags)
-    return str(folder / "shards")
+    out = out or str(folder / "shards")
+    convert([train], out, val=[val], **{"tokenizer": "bytes", "seq_len": SEQ_LEN} | flags)
+    return out
 
 
 def change(run_dir, model):

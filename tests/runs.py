@@ -38,10 +38,10 @@ def write_corpus(folder, out=None, *, train=59 * 32 - 11, val=21 * 32 - 7, start
     return out
 
 
-def write_small_shards(folder, out=None):
+def write_small_shards(folder, out=None, **options):
     """The same corpus in shards of a few rows, so that a run downloads them as it goes."""
     with patch("data_tools.output.shards.SHARD_BYTES", 1024):
-        return write_corpus(folder, out)
+        return write_corpus(folder, out, **options)
 
 
 def tiny(shards, run_dir, *overrides):
