@@ -1,4 +1,4 @@
-"""Make the German corpus, the English one and the word list of docs/new-language.md from unpacked Debian packages.
+"""Make the German corpus, the English one and the word list of docs/new-tokenizer.md from unpacked Debian packages.
 
 apt-get download fortunes-de manpages-de debian-reference-de trans-de-en \\
     fortunes manpages debian-reference-en python3.11-doc

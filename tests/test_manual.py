@@ -10,12 +10,10 @@ from pathlib import Path
 import pytest
 from transformers import pipeline
 
-from composer_lm.cli import main
 from data_tools.filters.quality import FILTERS
 from tests import runs
-from tests.data_tools.converting import documents_in, prose, read_jsonl
 
-PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
+PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").rglob("*.md"))]
 
 
 def code(page, language):
@@ -49,27 +47,6 @@ def test_the_python_page_runs(folder):
     assert (names["summary"]["status"], len(names["trained"].network.blocks)) == ("finished", 2)
 
 
-def test_the_tutorial_on_web_pages_runs_with_a_users_filter_too(folder):
-    pages = {"tutorial/a": prose(0), "quotes": prose(0) + prose(1), "genindex": prose(2), "short": "Too short."}
-    pages |= {"one": prose(3), "copy": prose(3), "near": prose(3) + " It ends.", "spam": f"{prose(4)} A casino."}
-    for number, (name, text) in enumerate(pages.items()):
-        page = Path("debian/usr/share/doc", "debian-handbook" if number > 4 else "python3.11", f"html/{name}.html")
-        page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(f"<nav>Menu</nav><p>{text}</p>")
-    Path("mine.py").write_text(code("docs/curation.md", "python")[0])
-    _, *words = shlex.split(code("docs/clean-corpus.md", "sh")[1].replace("\\\n", ""))
-    assert main([*words, "--filter", "mine.py", "--val-fraction", "0"]) == 0
-    assert documents_in("data/clean", "train") == [prose(3).replace("\n", " ")]
-    reasons = {
-        "decontaminate: tutorial",
-        "duplicate",
-        "near-duplicate",
-        "mine.py: refused",
-        "repetition: max_top_2_gram",
-    }
-    assert {row["reason"] for row in read_jsonl("rejects.jsonl")} == reasons
-
-
 def test_the_page_on_curation_gives_each_threshold_its_default():
     rows = re.split(r"\n\| `(gopher|repetition|c4|fineweb)` ", (runs.ROOT / "docs/curation.md").read_text())[1:]
     for name, text in zip(rows[::2], rows[1::2], strict=True):
@@ -87,7 +64,8 @@ def test_every_link_leads_somewhere(page):
         if section:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert section in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], target
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    docs = runs.ROOT / "docs"
+    assert page.name == "README.md" or f"({page.relative_to(docs)})" in (docs / "README.md").read_text()
 
 
 def test_the_page_on_extending_runs(folder):

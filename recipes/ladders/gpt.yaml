@@ -1,5 +1,5 @@
 # composer-lm ladder recipes/ladders/gpt.yaml
-# Four small widths of gpt.yaml, each at several budgets. docs/predicting.md makes the 10 million tokens that it needs.
+# Four small widths of gpt.yaml, each at several budgets. docs/tutorials/predicting.md makes the 10 million tokens that it needs.
 recipe: ../gpt.yaml
 settings:
   model: {n_layers: 2, base_width: 32}

@@ -38,6 +38,8 @@ class GPTConfig:
         zero_init_projections: Start the projections into the residual stream at zero.
             Otherwise their deviation is `init_std` / sqrt(2 `n_layers`), as in GPT-2.
         isolate_documents: Keep attention inside each of a row's documents, and count positions from its start.
+        sliding_window: In three blocks of four, a token sees only this many tokens, itself included. Every fourth
+            block, and the last, see the whole context.
         base_width: The `d_model` for which the optimizer's settings and `init_std` are meant. With it they are scaled
             to this model's width, so that one learning rate serves every size.
         base_layers: Likewise, the `n_layers` for which they are meant.
@@ -61,6 +63,7 @@ class GPTConfig:
     init_std: PositiveFloat = 0.02
     zero_init_projections: bool = False
     isolate_documents: bool = False
+    sliding_window: PositiveInt | None = None
     base_width: PositiveInt | None = None
     base_layers: PositiveInt | None = None
 
@@ -82,6 +85,8 @@ class GPTConfig:
             )
         if self.positions != "rotary" and self.rope_theta is not None:
             raise ValueError("rope_theta has no effect on learned positions. Remove it, or set positions: rotary.")
+        if self.sliding_window and self.n_layers == 1:
+            raise ValueError("sliding_window has no effect on the last block, and there is no other. Remove it.")
         if self.mlp_width < 1:
             raise ValueError(f"expansion_ratio ({self.expansion_ratio}) leaves the MLP with no features. Raise it.")
         block = sum(self.qkv_widths) + self.d_model + (3 if self.mlp == "swiglu" else 2) * self.mlp_width
@@ -117,6 +122,13 @@ class GPTConfig:
         if self.expansion_ratio is not None:
             return round(self.expansion_ratio * self.d_model)
         return 64 * math.ceil(8 * self.d_model / (3 * 64)) if self.mlp == "swiglu" else 4 * self.d_model
+
+    @property
+    def windows(self) -> dict[int, int]:
+        """The sliding window of each block that has one, by the block's number."""
+        return {
+            layer: self.sliding_window for layer in range(self.n_layers - 1) if self.sliding_window and layer % 4 < 3
+        }
 
     @property
     def rotary_base(self) -> float:

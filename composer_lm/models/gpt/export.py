@@ -21,10 +21,12 @@ Weights = Mapping[str, Tensor]
 
 # The values that each class can express. A switch that is not listed is free.
 _LLAMA_LIKE: dict[str, list[object]] = {"positions": ["rotary"], "norm": ["rmsnorm"]}
+_NO_WINDOW: dict[str, list[object]] = {"sliding_window": [None]}
 SWITCHES: dict[str, dict[str, list[object]]] = {
     "Qwen3": _LLAMA_LIKE | {"qk_norm": [True], "mlp": ["swiglu", "relu2"], "bias": [False]},
-    "Llama": _LLAMA_LIKE | {"qk_norm": [False], "mlp": ["swiglu", "relu2"]},
-    "GPT-2": {"positions": ["learned"], "norm": ["layernorm"], "qk_norm": [False], "mlp": ["gelu", "relu2"]},
+    "Llama": _LLAMA_LIKE | {"qk_norm": [False], "mlp": ["swiglu", "relu2"]} | _NO_WINDOW,
+    "GPT-2": {"positions": ["learned"], "norm": ["layernorm"], "qk_norm": [False], "mlp": ["gelu", "relu2"]}
+    | _NO_WINDOW,
 }
 
 
@@ -32,7 +34,7 @@ def export_obstacle(config: GPTConfig) -> str | None:
     """Why no Hugging Face class has this mix of switches, with the fewest changes that reach one. None if one has."""
     changes = {
         family: [
-            f"model.{key}={str(values[0]).lower()}"
+            f"model.{key}={str(values[0]).lower().replace('none', 'null')}"
             for key, values in switches.items()
             if getattr(config, key) not in values
         ]
@@ -125,7 +127,12 @@ def _ungrouped(config: GPTConfig, qkv: Tensor) -> Tensor:
 
 
 def _llama_settings(config: GPTConfig) -> dict[str, Any]:
-    family = {"model_type": "qwen3"} if config.qk_norm else {"model_type": "llama", "mlp_bias": config.bias}
+    family: dict[str, Any] = (
+        {"model_type": "qwen3"} if config.qk_norm else {"model_type": "llama", "mlp_bias": config.bias}
+    )
+    if config.sliding_window:
+        kinds = ["sliding_attention" if n in config.windows else "full_attention" for n in range(config.n_layers)]
+        family |= {"use_sliding_window": True, "sliding_window": config.sliding_window, "layer_types": kinds}
     return family | {
         "max_position_embeddings": config.max_seq_len,
         "hidden_size": config.d_model,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from composer_lm.models.gpt import export
 from composer_lm.models.gpt.export import NORM_EPS
 from composer_lm.models.network import ElementSizes, Network, Scores, SizeRatios, target_log_probs
-from composer_lm.models.ops.attention import Documents
+from composer_lm.models.ops.attention import Documents, sliding_attention
 from composer_lm.models.ops.head_loss import head_log_probs, head_loss
 from composer_lm.models.ops.matmul import Linear
 
@@ -36,6 +36,9 @@ class GPT(Network):
         self.positions = nn.Embedding(config.max_seq_len, config.d_model) if config.positions == "learned" else None
         self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(self.new_block() for _ in range(config.n_layers))
+        self.windows = config.windows
+        for layer, window in self.windows.items():
+            self.blocks[layer].attention.window = window  # type: ignore[union-attr, assignment]
         self.norm = make_norm(config)
         # A tied head is no module, so no parameter has two owners for FSDP or a checkpoint to tell apart.
         self.head = None if config.tie_embeddings else nn.Linear(config.d_model, config.vocab_size, bias=False)
@@ -94,7 +97,8 @@ class GPT(Network):
         end = start + input_ids.size(1)
         if end > self.max_seq_len and not Documents.may_branch:
             raise ValueError(f"{end} tokens do not fit in the model's max_seq_len of {self.max_seq_len}.")
-        documents = None if positions is None else Documents(positions)
+        whole = None if positions is None else Documents(positions)
+        near = Documents(positions, self.config.sliding_window) if positions is not None and self.windows else None
         if positions is None:
             positions = torch.arange(start, end, device=input_ids.device)
         relative = self.relative_positions(positions, start)
@@ -103,7 +107,7 @@ class GPT(Network):
             x = x + self.positions(positions)
         x = self.dropout(x)
         for layer, block in enumerate(self.blocks):
-            x = block(x, relative, cache[layer] if cache else None, documents)
+            x = block(x, relative, cache[layer] if cache else None, near if layer in self.windows else whole)
         return self.norm(x) if self.config.width_ratio == 1 else self.norm(x) / self.config.width_ratio
 
     def relative_positions(self, positions: Tensor, start: int) -> Any:
@@ -119,7 +123,8 @@ class GPT(Network):
     def flops_per_token(self, context: int) -> int:
         in_blocks = sum(m.in_features * m.out_features for m in self.blocks.modules() if isinstance(m, nn.Linear))
         width = self.config.d_model
-        return 6 * (in_blocks + self.vocab_size * width) + 12 * self.config.n_layers * width * context
+        seen = sum(min(context, self.windows.get(layer, context)) for layer in range(self.config.n_layers))
+        return 6 * (in_blocks + self.vocab_size * width) + 12 * width * seen
 
     def activation_bytes_per_token(self) -> int:
         config = self.config
@@ -131,7 +136,7 @@ class GPT(Network):
             attention += queries + keys
         mlp = config.mlp_width * (4 if config.mlp == "swiglu" else 2)
         norm = config.d_model * (3 if config.norm == "rmsnorm" else 2)
-        return 4 * (config.n_layers * (attention + mlp + 2 * norm) + norm)
+        return 4 * (config.n_layers * (attention + mlp + 2 * norm) + norm + self._window_copies)
 
     def gpu_activation_bytes_per_token(self, sizes: ElementSizes, is_compiled: bool) -> float:
         config, (queries, keys, values) = self.config, self.config.qkv_widths
@@ -146,7 +151,12 @@ class GPT(Network):
             rotated = queries + keys if config.positions == "rotary" and not config.qk_norm else 0
             block = sizes.products * (operands + config.mlp_width * is_gated + rotated) + norms
         subclass_factor = self.activation_bytes_per_token() / GPT.activation_bytes_per_token(self)
-        return config.n_layers * block * subclass_factor
+        return config.n_layers * block * subclass_factor + sizes.products * self._window_copies
+
+    @property
+    def _window_copies(self) -> int:
+        """The further elements that a token keeps, as a sliding window copies its keys and values twice."""
+        return 4 * self.config.d_model * len(self.windows)
 
     def to_hf(self) -> PreTrainedModel:
         return export.to_hf(self.config, self.state_dict())
@@ -177,6 +187,7 @@ class Attention(nn.Module):
         self.heads = [config.n_heads, config.kv_heads, config.kv_heads]
         self.dropout_rate = config.dropout
         self.scale: float | None = None
+        self.window: int | None = None
         self.qkv = Linear(config.d_model, sum(config.qkv_widths), bias=config.bias)
         self.q_norm = RMSNorm(config.head_dim, NORM_EPS) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_dim, NORM_EPS) if config.qk_norm else nn.Identity()
@@ -204,11 +215,14 @@ class Attention(nn.Module):
         if documents is not None:
             return self.out(documents.attend(q, k, v, dropout, self.scale, mask).transpose(1, 2).flatten(2))
 
+        seen = 0 if cache is None else cache.length
         if cache is not None:
-            seen = cache.length
             k, v = cache.extend(k, v)
-            if seen and mask is None:  # is_causal would line the first query up with the first key
-                mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=x.device).tril(seen)
+        if seen and mask is None:  # is_causal would line the first query up with the first key
+            mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=x.device).tril(seen)
+            mask = mask.triu(seen + 1 - self.window) if self.window else mask
+        elif self.window and q.size(2) > self.window:
+            return self.out(sliding_attention(q, k, v, self.window, dropout, self.scale).transpose(1, 2).flatten(2))
         options: dict[str, Any] = {"scale": self.scale, "enable_gqa": self.heads[0] != self.heads[1]}
         mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, **options)
         return self.out(mixed.transpose(1, 2).flatten(2))

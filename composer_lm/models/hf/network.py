@@ -164,9 +164,7 @@ class HFNetwork(Network):
 
     def continue_as_first_released(self) -> None:
         if self._balancing_weight:
-            log.warning(
-                "This run continues without the experts' balancing loss, as an earlier release began it."
-            )
+            log.warning("This run continues without the experts' balancing loss, as an earlier release began it.")
             self._balancing_weight, self.model.config.get_text_config().output_router_logits = 0.0, False
 
     def check_balancing(self) -> None:

@@ -1,4 +1,4 @@
-"""Causal attention that stays inside each of a row's documents."""
+"""Causal attention that stays inside each of a row's documents, or inside a sliding window."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -124,6 +124,25 @@ def _ancestors(positions: Tensor, window: int | None, chunk: int | None) -> Tens
     if window:
         seen &= queries < keys + window
     return seen & (queries // chunk == keys // chunk) if chunk else seen
+
+
+def sliding_attention(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, scale: float | None) -> Tensor:
+    """Each block of `window` queries is given the keys of two blocks, so the work grows only linearly with the length.
+
+    All are (batch, head, time, feature).
+    """
+    (rows, heads, length, _), padding = q.shape, -q.size(2) % window
+
+    def blocks(x: Tensor, before: int = 0) -> Tensor:
+        x = x if x.size(1) == heads else x.repeat_interleave(heads // x.size(1), dim=1)
+        return F.pad(x, (0, 0, before, padding)).flatten(0, 1).unflatten(1, (-1, window))
+
+    k, v = (torch.cat([x[:, :-1], x[:, 1:]], dim=2) for x in (blocks(k, window), blocks(v, window)))
+    columns = torch.arange(-window, length + padding, device=q.device).unfold(0, 2 * window, window)
+    queries, keys = columns[None, :, window:, None], columns[None, :, None, :]
+    mask = (keys >= 0) & (keys <= queries) & (keys > queries - window)
+    mixed = F.scaled_dot_product_attention(blocks(q), k, v, mask, dropout, scale=scale)
+    return mixed.reshape(rows, heads, length + padding, -1)[:, :, :length]
 
 
 def capped_attention(

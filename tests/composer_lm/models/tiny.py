@@ -10,6 +10,7 @@ MIXES = {
     "default": {},
     "gpt2": GPT2 | {"tie_embeddings": True},
     "grouped-relu2": {"n_kv_heads": 2, "mlp": "relu2"},
+    "window": {"sliding_window": 5, "n_kv_heads": 2},
 }
 
 

@@ -54,5 +54,13 @@ def test_a_bf16_matrix_is_orthogonalised_and_stays_bf16():
     torch.testing.assert_close(newton_schulz(matrix[None])[0], orthogonalised(matrix).bfloat16(), atol=4e-3, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(64, 64), (64, 256), (1024, 256)])
+def test_singular_values_over_five_orders_of_magnitude_follow_the_polynomial(shape):
+    u, _, vh = torch.linalg.svd(torch.randn(shape, generator=torch.manual_seed(0)), full_matrices=False)
+    matrix = u * torch.logspace(0, -5, min(shape)) @ vh
+    expected = orthogonalised(matrix)
+    assert (newton_schulz(matrix[None])[0] - expected).norm() < 1e-4 * expected.norm()
+
+
 def test_a_zero_gradient_gives_a_zero_update():
     assert not newton_schulz(torch.zeros(1, 4, 6)).any()

@@ -16,6 +16,7 @@ FAMILIES = [
         for b in (False, True)
     ),
     ("Qwen3ForCausalLM", {}),
+    ("Qwen3ForCausalLM", {"sliding_window": 3, "n_layers": 6}),
     ("Qwen3ForCausalLM", {"mlp": "relu2", "rope_theta": 50.0, "expansion_ratio": 1.5, "dropout": 0.1}),
 ]
 
@@ -33,6 +34,14 @@ def test_a_saved_export_gives_our_logits(tmp_path, stock_class, mix, n_kv_heads,
     assert_close(loaded(tiny.tokens()).logits, network.logits(tiny.tokens()), atol=1e-4, rtol=0)
 
 
+def test_an_export_keeps_its_windows_while_it_generates():
+    network, prompt = tiny.model(sliding_window=3, n_layers=6), tiny.tokens()[:1, :2]
+    exported = network.to_hf()
+    assert [kind[0] for kind in exported.config.layer_types] == list("sssfsf")
+    text = exported.generate(prompt, max_new_tokens=12, do_sample=False)
+    assert torch.equal(network.logits(text).argmax(-1)[:, 1:-1], text[:, 2:])
+
+
 def test_exporting_copies_the_weights_in_their_dtype_and_spares_the_random_state():
     network = tiny.model().bfloat16()
     state = torch.get_rng_state()
@@ -46,6 +55,7 @@ def test_exporting_copies_the_weights_in_their_dtype_and_spares_the_random_state
     ("mix", "mend"),
     [
         ({"bias": True}, "model.bias=false (for Qwen3) or model.qk_norm=false (for Llama)"),
+        (tiny.GPT2 | {"sliding_window": 4}, "model.sliding_window=null (for GPT-2)"),
         ({"mlp": "gelu"}, "model.mlp=swiglu (for Qwen3)"),
         ({"norm": "layernorm"}, "model.norm=rmsnorm (for Qwen3)"),
         (tiny.GPT2 | {"qk_norm": True}, "model.qk_norm=false (for GPT-2)"),

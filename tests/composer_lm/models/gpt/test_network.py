@@ -46,6 +46,13 @@ def test_cached_logits_equal_uncached(mix):
         network.logits(IDS[:, :1], cache)
 
 
+@pytest.mark.parametrize("window", [1, 4, 5, 15, 16, 40])
+def test_a_sliding_window_has_the_gradients_of_a_plain_band_mask(window):
+    network, positions = tiny.model(sliding_window=window, n_kv_heads=2), torch.arange(tiny.CONTEXT).expand_as(IDS)
+    masked = network(IDS, TARGETS, positions).nll  # whole documents go through a mask
+    assert_close(loss_and_gradients(network), loss_and_gradients(network, masked), rtol=1e-4, atol=1e-5)
+
+
 def test_gpt2_small_has_its_published_size():
     with torch.device("meta"):
         size = {"vocab_size": 50257, "max_seq_len": 1024, "d_model": 768, "n_heads": 12, "n_layers": 12}
@@ -59,6 +66,7 @@ def test_counts_for_a_gated_block_with_grouped_queries():
     matmuls = 2 * (2 * 32 * 32 + 2 * 32 * 8 + 3 * 32 * 96) + 32 * tiny.VOCAB
     assert sum(p.numel() for p in network.parameters()) == matmuls + 32 * tiny.VOCAB + 5 * 32 + 4 * 8
     assert network.flops_per_token(10) == 6 * matmuls + 12 * 2 * 32 * 10
+    assert tiny.model().flops_per_token(10) - tiny.model(sliding_window=4).flops_per_token(10) == 12 * 32 * 6
 
 
 @each_mix
@@ -132,7 +140,7 @@ def test_low_precision_is_near_fp32(mix, weights, autocast):
 
 
 def test_it_compiles_to_one_graph_and_once():
-    network = tiny.model(n_layers=1, n_kv_heads=2)
+    network = tiny.model(**tiny.MIXES["window"])
     expected = loss_and_gradients(network)
     apply_activation_checkpointing(network, check_fn=network.is_block)
     compile_softmax_with(backend="aot_eager")

@@ -66,7 +66,7 @@ def test_a_run_that_began_without_the_balancing_loss_goes_on_without_it(base, sh
     record.write_bytes(replace(Record.decode(record.read_bytes()), format_version=3).encode())
     for steps in (2, 3):
         bases.adapt(base("mixtral"), shards, "run", *balanced, f"max_duration={steps}ba")
-    assert len(runs.series("run", "train/aux_loss")) == 1 and "An earlier release began" in caplog.text
+    assert len(runs.series("run", "train/aux_loss")) == 1 and "earlier release began" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "granitemoe"])  # with a module for each expert, and with stacks

@@ -17,10 +17,20 @@ def _onednn(monkeypatch):
 
 @pytest.mark.parametrize("widths", [(7, 19), (19, 7)])
 def test_a_linear_layer_has_torchs_values_and_gradients(widths):
-    layer, x = matmul.Linear(*widths), torch.randn(2, 5, widths[0], requires_grad=True)
+    layer, x = matmul.Linear(*widths), torch.randn(2, 9, widths[0], requires_grad=True)
     inputs, ours, plain = [x, *layer.parameters()], layer(x), F.linear(x, layer.weight, layer.bias)
     assert_close(ours, plain)
     assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (ours, plain)))
+
+
+def test_any_models_layers_keep_their_gradients_and_a_frozen_one_keeps_no_input():
+    model, x = torch.nn.Sequential(torch.nn.Linear(7, 19), torch.nn.Linear(19, 3)), torch.randn(20, 7)
+    model[1].requires_grad_(False)
+    expected = torch.autograd.grad(model(x).square().sum(), list(model[0].parameters()))
+    matmul.use_faster_linear_layers(model)
+    output = model(x)
+    assert output.grad_fn.saved_tensors[0] is None
+    assert_close(torch.autograd.grad(output.square().sum(), list(model[0].parameters())), expected)
 
 
 def test_the_head_has_torchs_loss_and_gradients():
