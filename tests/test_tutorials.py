@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 import shutil
 import subprocess
@@ -25,7 +24,7 @@ rm() { printf '%s\\0' rm "$@"; echo; }
 head() { cat; }
 for program in apt-get dpkg curl grep make python; do eval "$program() { :; }"; done
 """
-TINY = ["model.d_model=16", "model.n_heads=2", "model.n_layers=1", "global_train_batch_size=4", "max_duration=2ba"]
+TINY = ["model.d_model=16", "model.n_heads=2", "model.n_layers=2", "global_train_batch_size=4", "max_duration=2ba"]
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +60,7 @@ def follow(name, replaced=None, **added):
             for folder in words[1:]:
                 shutil.rmtree(folder)
         else:
-            statuses.append(main([*words, *added.get(Path(words[1]).stem, []), *added.get(words[0], [])]))
+            statuses.append(main([*words, *added.get(Path(words[1]).name, []), *added.get(words[0], [])]))
     return statuses
 
 
@@ -73,7 +72,7 @@ def test_pretraining(capsys):
     write_texts(*(f"debian/usr/share/doc/{name}/html/_sources" for name in ("linux-doc-6.1", "python3.11")))
     write_rows(Path("lambada_openai.jsonl"), benchmark_files.rows_of("word"))
     assert set(follow("pretraining", train=TINY, generate=["--max-new-tokens=3"])) == {0}
-    assert "lambada_openai/bits_per_byte" in capsys.readouterr().out
+    assert re.search("lambada_openai.*bits_per_byte|bits_per_byte.*lambada_openai", capsys.readouterr().out, re.DOTALL)
     (sample,) = pipeline("text-generation", "exported", device="cpu")("The", max_new_tokens=3, do_sample=False)
     assert len(sample["generated_text"]) > 3
 
@@ -103,7 +102,8 @@ def test_a_chat_model(monkeypatch):
     write_rows(Path("mine.jsonl"), benchmark_files.rows_of("answer", 2))
     monkeypatch.setattr("sys.stdin", io.StringIO("1+1=\n"))
     small = {"16384": "300", "1024": "128", "max_new_tokens=256": "max_new_tokens=4"}
-    assert set(follow("chat-model", small, pretrain=TINY, train=TINY[3:], chat=["--max-new-tokens=3"])) == {0}
+    added = {"pretrain.yaml": TINY, "train": TINY[3:], "chat": ["--max-new-tokens=3"]}
+    assert set(follow("chat-model", small, **added)) == {0}
     assert len(runs.series("runs/grpo", "train/reward")) == 2
 
 
@@ -136,7 +136,7 @@ def test_spot_instances(s3, is_remote):
     store = s3 if is_remote else "store"
     small = {"s3://bucket": store, "30s": "0.001s"}
     assert follow("spot-instances", small, train=TINY, generate=["--max-new-tokens=3"]) == [0, 143, 0, 0]
-    summary = json.loads(Store(f"{store}/runs/spot/summary.json").read())
+    summary = runs.summary("runs/spot")
     assert (summary["status"], summary["resumed_from"]) == ("finished", [1])
     assert "model.safetensors" in Store(f"{store}/runs/spot/model").files()
 

@@ -165,7 +165,8 @@ def _polynomial(gram: Tensor) -> Tensor:
 
 def _steps_at_once(x: Tensor, steps: int) -> Tensor:
     """Each step multiplies `x` by a polynomial of its Gram matrix, which is far smaller. So multiply those first."""
-    gram, factors = product(x, x.mT), []
+    gram = product(x, x.mT)
+    factors: list[Tensor] = []
     for _ in range(steps):
         if factors:
             gram = product(product(factors[-1], gram), factors[-1])

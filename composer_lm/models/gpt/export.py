@@ -20,13 +20,13 @@ NORM_EPS = 1e-5  # of every norm in `gpt`
 Weights = Mapping[str, Tensor]
 
 # The values that each class can express. A switch that is not listed is free.
-_LLAMA_LIKE: dict[str, list[object]] = {"positions": ["rotary"], "norm": ["rmsnorm"]}
-_NO_WINDOW: dict[str, list[object]] = {"sliding_window": [None]}
-SWITCHES: dict[str, dict[str, list[object]]] = {
-    "Qwen3": _LLAMA_LIKE | {"qk_norm": [True], "mlp": ["swiglu", "relu2"], "bias": [False]},
-    "Llama": _LLAMA_LIKE | {"qk_norm": [False], "mlp": ["swiglu", "relu2"]} | _NO_WINDOW,
-    "GPT-2": {"positions": ["learned"], "norm": ["layernorm"], "qk_norm": [False], "mlp": ["gelu", "relu2"]}
-    | _NO_WINDOW,
+Switches = dict[str, list[object]]
+_LLAMA_LIKE: Switches = {"positions": ["rotary"], "norm": ["rmsnorm"]}
+_GPT2_LIKE: Switches = {"positions": ["learned"], "norm": ["layernorm"]}
+SWITCHES: dict[str, Switches] = {
+    "Qwen3": {**_LLAMA_LIKE, "qk_norm": [True], "mlp": ["swiglu", "relu2"], "bias": [False]},
+    "Llama": {**_LLAMA_LIKE, "qk_norm": [False], "mlp": ["swiglu", "relu2"], "sliding_window": [None]},
+    "GPT-2": {**_GPT2_LIKE, "qk_norm": [False], "mlp": ["gelu", "relu2"], "sliding_window": [None]},
 }
 
 
