@@ -4,7 +4,7 @@
 
 The corpus is converted first, with its last tenth held out; neither that nor the baseline's arrays are timed. Then
 whole processes are, start-up and the final evaluation included. The plain loop runs nanoGPT's CPU setting. The
-same setting in our trainer (recipes/nanogpt-cpu.yaml) follows it, between the seeds of recipes/shakespeare-char.yaml.
+same setting in our trainer (recipes/nanogpt-cpu.yaml) follows it, between the seeds of recipes/shakespeare-fast.yaml.
 Every loss is over the same targets: the whole validation split in rows of 64 tokens, 63 targets each.
 """
 
@@ -54,10 +54,10 @@ def main() -> None:
         flags = ["--tokenizer", "chars", "--seq-len", 64, "--val-fraction", 0.1]
         measure([sys.executable, ROOT / "data_tools/convert.py", args.corpus, "--out", shards, *flags])
         print(hardware())
-        tuned = [run_recipe("shakespeare-char", shards, args.seeds[0], *cut)]
+        tuned = [run_recipe("shakespeare-fast", shards, args.seeds[0], *cut)]
         baseline, target = run_baseline(shards, args.steps or 2000)
         same, same_loss = run_recipe("nanogpt-cpu", shards, args.seeds[0], WITH_STOPWATCH, *cut)
-        tuned += [run_recipe("shakespeare-char", shards, seed, *cut) for seed in args.seeds[1:]]
+        tuned += [run_recipe("shakespeare-fast", shards, seed, *cut) for seed in args.seeds[1:]]
 
     slowest, worst = max(run.seconds for run, _ in tuned), max(loss for _, loss in tuned)
     print(f"Time to a loss, by the slowest seed: {baseline.seconds / slowest:.2f} times sooner")

@@ -7,5 +7,4 @@ train_loader:
   dataset: {shuffle_algo: naive}  # so that a short run samples every shard
 optimizer: {lr: 0.012, adamw_lr: 0.012, betas: [0.8, 0.99], weight_decay: 0.1}
 scheduler: {name: warmup_stable_decay, t_warmup: 0.02dur, t_anneal: 0.6dur}
-max_duration: 900ba
 eval_interval: 0.25dur
