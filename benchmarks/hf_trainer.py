@@ -40,7 +40,8 @@ def main() -> None:
     args = parser.parse_args()
 
     model = with_adapter(args.pretrained) if args.pretrained else new_gpt2(args)
-    rows = [{"input_ids": row, "labels": row} for row in np.load(args.train).reshape(-1, args.context)]
+    ids = np.load(args.train)[: args.steps * args.batch * args.context]
+    rows = [{"input_ids": row, "labels": row} for row in ids.reshape(-1, args.context)]
     with tempfile.TemporaryDirectory() as scratch:
         settings = TrainingArguments(
             scratch,

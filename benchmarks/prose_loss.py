@@ -2,7 +2,7 @@
 
     python -m benchmarks.prose_loss data/corpus    # the shards of docs/tutorials/pretraining.md
 
-The recipes alternate. Times are of the whole process, and both evaluate only at the end.
+The recipes alternate. Times are of the whole process, without evaluations at an interval.
 """
 
 import argparse

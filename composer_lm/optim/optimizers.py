@@ -39,7 +39,7 @@ def paged_adamw(
     if not torch.cuda.is_available():
         raise ValueError("paged_adamw pages a GPU's memory, and torch finds no GPU. Set optimizer.name=adamw.")
     if not find_spec("bitsandbytes"):
-        raise ValueError("paged_adamw needs bitsandbytes. Install it with: pip install 'composer-lm[paged]'")
+        raise ValueError("paged_adamw needs bitsandbytes. In the composer-lm folder, run: pip install '.[paged]'")
     from composer_lm.optim.paged import PagedAdamW
 
     return PagedAdamW(params, lr, betas, eps, weight_decay)

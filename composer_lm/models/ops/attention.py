@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 _BLOCK = 128
 _NARROWEST_HEAD = 16  # that FlexAttention takes
+_FEWEST_QUERIES = 16  # in a block of a sliding window, as smaller ones are slow
 
 
 class Documents:
@@ -127,18 +128,19 @@ def _ancestors(positions: Tensor, window: int | None, chunk: int | None) -> Tens
 
 
 def sliding_attention(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, scale: float | None) -> Tensor:
-    """Each block of `window` queries is given the keys of two blocks, so the work grows only linearly with the length.
+    """A block of queries is given its own keys and the `window` before them, so the work is linear in the length.
 
     All are (batch, head, time, feature).
     """
-    (rows, heads, length, _), padding = q.shape, -q.size(2) % window
+    (rows, heads, length, _), size = q.shape, max(window, _FEWEST_QUERIES)
+    padding = -length % size
 
     def blocks(x: Tensor, before: int = 0) -> Tensor:
         x = x if x.size(1) == heads else x.repeat_interleave(heads // x.size(1), dim=1)
-        return F.pad(x, (0, 0, before, padding)).flatten(0, 1).unflatten(1, (-1, window))
+        return F.pad(x, (0, 0, before, padding)).flatten(0, 1).unflatten(1, (-1, size))
 
-    k, v = (torch.cat([x[:, :-1], x[:, 1:]], dim=2) for x in (blocks(k, window), blocks(v, window)))
-    columns = torch.arange(-window, length + padding, device=q.device).unfold(0, 2 * window, window)
+    k, v = (torch.cat([x[:, :-1, -window:], x[:, 1:]], dim=2) for x in (blocks(k, size), blocks(v, size)))
+    columns = torch.arange(-window, length + padding, device=q.device).unfold(0, window + size, size)
     queries, keys = columns[None, :, window:, None], columns[None, :, None, :]
     mask = (keys >= 0) & (keys <= queries) & (keys > queries - window)
     mixed = F.scaled_dot_product_attention(blocks(q), k, v, mask, dropout, scale=scale)

@@ -46,13 +46,6 @@ def test_cached_logits_equal_uncached(mix):
         network.logits(IDS[:, :1], cache)
 
 
-@pytest.mark.parametrize("window", [1, 4, 5, 15, 16, 40])
-def test_a_sliding_window_has_the_gradients_of_a_plain_band_mask(window):
-    network, positions = tiny.model(sliding_window=window, n_kv_heads=2), torch.arange(tiny.CONTEXT).expand_as(IDS)
-    masked = network(IDS, TARGETS, positions).nll  # whole documents go through a mask
-    assert_close(loss_and_gradients(network), loss_and_gradients(network, masked), rtol=1e-4, atol=1e-5)
-
-
 def test_gpt2_small_has_its_published_size():
     with torch.device("meta"):
         size = {"vocab_size": 50257, "max_seq_len": 1024, "d_model": 768, "n_heads": 12, "n_layers": 12}

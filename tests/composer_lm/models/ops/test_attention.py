@@ -1,11 +1,12 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
 from torch.testing import assert_close
 
-from composer_lm.models.ops.attention import Documents, block_mask
+from composer_lm.models.ops.attention import Documents, block_mask, sliding_attention
 from tests.composer_lm.models import tiny
 
 LENGTHS = [[5, 1, 10], [16], [9, 7]]
@@ -56,3 +57,15 @@ def test_the_mask_that_a_gpu_takes_for_dropout_confines_each_document(window):
         is_seen = torch.block_diag(*(torch.ones(n, n).tril().triu(1 - (window or n)) for n in lengths)).bool()
         scores = (0.3 * q[row] @ k[row, [0, 0, 1, 1]].mT).masked_fill(~is_seen, -torch.inf)
         assert_close(masked[row], scores.softmax(-1) @ v[row, [0, 0, 1, 1]])
+
+
+@pytest.mark.parametrize("length", [17, 48, 61])
+@pytest.mark.parametrize("window", [1, 5, 16, 23])
+def test_a_sliding_window_has_the_values_and_gradients_of_a_band_mask(window, length):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, heads, length, 8, requires_grad=True) for heads in (4, 2, 2)]
+    band = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+    ours = sliding_attention(*inputs, window, 0.0, 0.3)
+    plain = F.scaled_dot_product_attention(*inputs, band, scale=0.3, enable_gqa=True)
+    assert_close(ours, plain)
+    assert_close(*(torch.autograd.grad(mixed.sin().sum(), inputs) for mixed in (ours, plain)))
