@@ -6,5 +6,5 @@ model: {d_model: 128, n_heads: 2, mlp: swiglu, expansion_ratio: 2, sliding_windo
 train_loader:
   dataset: {shuffle_algo: naive}  # so that a short run samples every shard
 optimizer: {lr: 0.012, adamw_lr: 0.012, betas: [0.8, 0.99], weight_decay: 0.1}
-scheduler: {name: warmup_stable_decay, t_warmup: 0.02dur, t_anneal: 0.6dur}
+scheduler: {name: warmup_stable_decay, t_warmup: 0.02dur, t_anneal: 0.6dur, alpha_f: 0.05}
 eval_interval: 0.25dur
