@@ -101,3 +101,4 @@ _MOVED = {
 _MOVED |= {old: f"{package}.{old.split('.')[-1]}" for package, modules in _GATHERED.items() for old in modules.split()}
 MOVED = {f"composer_lm.{old}": f"composer_lm.{new}" for old, new in _MOVED.items()}
 MOVED["composer_lm.data.fixed_rows"] = "data_tools.common.mds"
+MOVED["composer_lm.recipe.secrets"] = "data_tools.common.secrets"

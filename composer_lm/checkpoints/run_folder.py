@@ -22,9 +22,9 @@ from composer_lm.checkpoints import history
 from composer_lm.checkpoints.attempt import Attempt
 from composer_lm.checkpoints.record import HISTORY, RECIPE
 from composer_lm.checkpoints.store import has_checkpoint
-from composer_lm.recipe.secrets import without_secrets
 from data_tools.common.errors import InputError
 from data_tools.common.ownership import OwnFiles, not_ours
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store, is_url
 
 log = logging.getLogger(__name__)

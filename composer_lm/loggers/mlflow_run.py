@@ -25,8 +25,8 @@ from composer_lm.checkpoints.run_folder import RECIPE
 from composer_lm.loggers.backlog import Backlog
 from composer_lm.loggers.origin import Identity, command_as_script
 from composer_lm.loggers.tracker import MAY_LACK_STEPS, START_PATIENCE, Rows, Tracker, Worker
-from composer_lm.recipe.secrets import without_secrets
 from data_tools.common.errors import import_extra
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 _ID_TAG = "composer_lm_id"  # ours to choose, unlike MLflow's run id, so it is known even while the server is down

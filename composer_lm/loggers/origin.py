@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from composer_lm.recipe.secrets import without_secrets
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 

@@ -15,9 +15,9 @@ from composer_lm.checkpoints.record import Record
 from composer_lm.checkpoints.run_folder import METRICS, REPORT, TABLES, RunFolder
 from composer_lm.distributed.wrappers import gathered
 from composer_lm.loggers.tracker import Rows, Tracker
-from composer_lm.recipe.secrets import without_secrets
 from composer_lm.report.page import write_report
 from data_tools.common.errors import InputError
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from typing import Any
 from composer.loggers import LoggerDestination
 
 from composer_lm.checkpoints.record import Record
-from composer_lm.recipe.secrets import without_secrets
 from data_tools.common.old_names import renamed_arguments
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 log = logging.getLogger(__name__)

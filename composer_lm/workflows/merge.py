@@ -16,8 +16,8 @@ from composer_lm.checkpoints.store import Checkpoint
 from composer_lm.models.loading.hf_format import is_hf_format
 from composer_lm.models.pretrained import ARCHITECTURE
 from composer_lm.recipe.changes import changes
-from composer_lm.recipe.secrets import without_secrets
 from data_tools.common.errors import InputError
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import Store
 
 log = logging.getLogger(__name__)

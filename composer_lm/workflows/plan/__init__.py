@@ -16,12 +16,12 @@ from composer_lm.models.loading.trained import load_model
 from composer_lm.recipe.durations import Duration, Interval, Period, Steps, WallTime, parse
 from composer_lm.recipe.loading import load_recipe
 from composer_lm.recipe.schema import Recipe
-from composer_lm.recipe.secrets import without_secrets
 from composer_lm.tasks.choice import POST_TRAINING
 from composer_lm.training.job import Job
 from composer_lm.training.run_order import RunOrder
 from composer_lm.workflows.plan.absent_data import absent_shards, assumed_job, job_on_text, without_text_evaluation
 from data_tools.common.errors import InputError
+from data_tools.common.secrets import without_secrets
 from data_tools.common.storage import is_url
 
 if TYPE_CHECKING:

@@ -12,7 +12,6 @@ from composer_lm.checkpoints.run_folder import REPORT
 from composer_lm.distributed.signals import Preempted, StopRequest, listening
 from composer_lm.distributed.world import World
 from composer_lm.recipe.loading import as_overrides, load_recipe
-from composer_lm.recipe.secrets import without_secrets
 from composer_lm.report.noise import with_interval
 from composer_lm.studies.process import OUTPUT, Curve, ForkServer, Runner
 from composer_lm.studies.sweeps.definition import Sweep
@@ -22,6 +21,7 @@ from composer_lm.studies.sweeps.study import Result, Study
 from composer_lm.training.job import Job
 from composer_lm.workflows.sweep.check import check_apart
 from data_tools.common.errors import Failure, InputError, import_extra
+from data_tools.common.secrets import without_secrets
 
 if TYPE_CHECKING:
     from optuna import Trial

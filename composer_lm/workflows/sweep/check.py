@@ -7,7 +7,6 @@ from functools import partial
 from composer_lm.distributed.world import World
 from composer_lm.recipe.loading import as_overrides, load_recipe
 from composer_lm.recipe.schema import Recipe
-from composer_lm.recipe.secrets import without_secrets
 from composer_lm.studies.process import ForkServer
 from composer_lm.studies.sweeps.definition import Sweep
 from composer_lm.studies.sweeps.space import Settings
@@ -15,6 +14,7 @@ from composer_lm.training.job import Job
 from composer_lm.workflows.own_process import in_own_process
 from composer_lm.workflows.plan import plan
 from data_tools.common.errors import InputError, did_you_mean
+from data_tools.common.secrets import without_secrets
 
 _ALWAYS_LOGGED = ("train/loss", "throughput/tokens_per_sec")
 

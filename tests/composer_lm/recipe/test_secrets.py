@@ -1,7 +1,7 @@
 import pytest
 
 from composer_lm.recipe.changes import changes
-from composer_lm.recipe.secrets import HIDDEN, without_secrets
+from data_tools.common.secrets import HIDDEN, without_secrets
 
 
 @pytest.mark.parametrize(
