@@ -137,7 +137,8 @@ def sliding_attention(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: flo
 
     def blocks(x: Tensor, before: int = 0) -> Tensor:
         x = x if x.size(1) == heads else x.repeat_interleave(heads // x.size(1), dim=1)
-        return F.pad(x, (0, 0, before, padding)).flatten(0, 1).unflatten(1, (-1, size))
+        x = F.pad(x, (0, 0, before, padding)) if before or padding else x  # an empty pad does not compile
+        return x.flatten(0, 1).unflatten(1, (-1, size))
 
     k, v = (torch.cat([x[:, :-1, -window:], x[:, 1:]], dim=2) for x in (blocks(k, size), blocks(v, size)))
     columns = torch.arange(-window, length + padding, device=q.device).unfold(0, window + size, size)
