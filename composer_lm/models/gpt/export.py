@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,7 @@ def export_obstacle(config: GPTConfig) -> str | None:
     """Why no Hugging Face class has this mix of switches, with the fewest changes that reach one. None if one has."""
     changes = {
         family: [
-            f"model.{key}={str(values[0]).lower().replace('none', 'null')}"
+            f"model.{key}=" + json.dumps(values[0]).strip('"')
             for key, values in switches.items()
             if getattr(config, key) not in values
         ]
