@@ -30,7 +30,7 @@ def test_a_machine_without_a_gpu_is_refused(shards, monkeypatch):
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(ValueError, match=r"composer-lm\[paged\]"):
+    with pytest.raises(ValueError, match=r"pip install '\.\[paged\]'"):
         paged_adamw([])
 
 
