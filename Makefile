@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST ?= .venv-oldest
 LATEST ?= .venv-latest
 SEED ?= 17
 READY := .venv/.ready
 QUICK := not faults and not rehearsal and not conformance
 
-.PHONY: setup demo demo-chat test test-faults test-latest conformance rehearse gpu-check lint
+.PHONY: setup demo demo-chat test test-faults test-oldest test-latest conformance rehearse gpu-check lint
 
 setup: $(READY)
 
@@ -44,7 +45,15 @@ test: setup
 test-faults: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m faults
 
-# The same tests in a second environment, with the newest torch and transformers.
+# The same tests with each dependency and extra at its floor. The resolver alone would let other packages raise some.
+test-oldest: setup
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
+	grep -oE '"[a-z][^"]*>=[0-9.]+' pyproject.toml | sed -E 's/"//; s/>=(.*)/==\1.*/' > $(OLDEST)/floors.txt
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --compile-bytecode --resolution lowest-direct -c $(OLDEST)/floors.txt \
+		--all-extras -r pyproject.toml -e .
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest -q -n 2 --dist loadfile -m '$(QUICK)'
+
+# The same tests with the newest torch and transformers.
 test-latest: setup
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(LATEST)
 	$(BIN)/uv pip install --quiet --python $(LATEST) --compile-bytecode --upgrade --overrides latest.txt -e '.[dev]'

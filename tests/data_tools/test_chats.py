@@ -1,11 +1,12 @@
 """Converting pairs and chats, in the shapes that they are published in."""
 
 import csv
+import io
 import json
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.json import read_json
 
 from data_tools.common.errors import InputError
 from tests.chats import CALL, TOOLS, assistant, chat_tokenizer, save_tokenizer, user
@@ -120,7 +121,8 @@ def test_tables_give_what_json_lines_do(masks, tmp_path):
         },
         {"messages": HELLO, "tools": None, "system": None, "label": False},
     ]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    lines = io.BytesIO("\n".join(map(json.dumps, rows)).encode())
+    pq.write_table(read_json(lines), tmp_path / "a.parquet")  # an older `from_pylist` sorts the keys
     with (tmp_path / "a.csv").open("w", newline="") as file:
         cells = [[json.dumps(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows]
         csv.writer(file).writerows([rows[0], *cells])
