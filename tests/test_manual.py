@@ -30,6 +30,7 @@ def folder(tmp_path, monkeypatch):
     Path("my_texts/topics.txt").write_text(runs.TEXT[:60_000])
 
 
+@pytest.mark.faults
 def test_the_quick_start_runs_and_its_export_works_in_a_pipeline(folder):
     _, *lines = next(block for block in code("README.md", "sh") if block.startswith("source ")).splitlines()
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

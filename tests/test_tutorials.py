@@ -84,6 +84,7 @@ def test_comparing(capsys):
     assert last_table.count("1 2 3") == 4 and Path("optimizers.html").exists()
 
 
+@pytest.mark.faults
 def test_predicting(capsys):
     write_texts(*(f"debian/usr/share/doc/{name}/html/_sources" for name in ("linux-doc-6.1", "python3.11")))
     ladder = (runs.ROOT / "recipes/ladders/gpt.yaml").read_text().replace("../gpt.yaml", "recipes/gpt.yaml")
