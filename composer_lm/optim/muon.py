@@ -1,13 +1,13 @@
 """Muon (Jordan et al. 2024) for the blocks' matrices and AdamW for the rest, in one optimizer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 
 import torch
 from pydantic import NonNegativeFloat
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim.adamw import adamw
 
@@ -19,6 +19,12 @@ from composer_lm.optim.owners import Owners
 
 _STACK_ELEMENTS = 2**26  # how much a rank orthogonalises at once, unless one matrix is larger
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315  # of a Newton-Schulz step
+
+
+def muon_matrices(roles: Mapping[nn.Parameter, Role], stacked_matrices: bool) -> set[nn.Parameter]:
+    """The parameters that Muon does not leave to AdamW."""
+    taken = (Role.MATRIX, Role.STACKED_MATRICES) if stacked_matrices else (Role.MATRIX,)
+    return {parameter for parameter, role in roles.items() if role in taken}
 
 
 class Muon(torch.optim.Optimizer):
@@ -51,8 +57,7 @@ class Muon(torch.optim.Optimizer):
         self.stacked_matrices = stacked_matrices
         network = model.network  # outside a run, it need only have `is_block`
         roles = network.parameter_roles() if isinstance(network, Trainable) else roles_by_shape(model, network.is_block)
-        taken = (Role.MATRIX, Role.STACKED_MATRICES) if stacked_matrices else (Role.MATRIX,)
-        hidden = {parameter for parameter, role in roles.items() if role in taken}
+        hidden = muon_matrices(roles, stacked_matrices)
         groups = [
             {"lr": group_lr, **group, "params": members, "is_muon": is_muon}
             for is_muon, group_lr in ((True, lr), (False, lr / 2 if adamw_lr is None else adamw_lr))

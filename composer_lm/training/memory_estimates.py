@@ -4,8 +4,9 @@ from torch import nn
 
 from composer_lm.distributed import sharding
 from composer_lm.distributed.precision import Precision
-from composer_lm.models.network import ElementSizes, Role, Trainable, blocks_of
+from composer_lm.models.network import ElementSizes, Trainable, blocks_of
 from composer_lm.models.ops.head_loss import chunk_positions
+from composer_lm.optim.muon import muon_matrices
 from composer_lm.training.job import Job
 
 _CUBLAS_WORKSPACE = 64 << 20
@@ -110,9 +111,8 @@ def _weights_and_slots(job: Job, network: Trainable, precision: str, unknown_slo
     options = optimizer.arguments(job.clock, params=[], model=None)
     match optimizer.name:
         case "muon":
-            taken = (Role.MATRIX, Role.STACKED_MATRICES) if options["stacked_matrices"] else (Role.MATRIX,)
-            matrices = (p for p, role in network.parameter_roles().items() if role in taken and p.requires_grad)
-            slots = size * (2 * trained - sum(matrix.numel() for matrix in matrices))
+            matrices = muon_matrices(network.parameter_roles(), options["stacked_matrices"])
+            slots = size * (2 * trained - sum(matrix.numel() for matrix in matrices if matrix.requires_grad))
         case "anyprecision_adamw":
             moments = sum(2 if options[key] == "bf16" else 4 for key in ("momentum_dtype", "variance_dtype"))
             slots = trained * (moments + size * options["kahan_summation"])

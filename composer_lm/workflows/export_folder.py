@@ -14,7 +14,7 @@ from typing import Any
 import xxhash
 
 from composer_lm.checkpoints.record import measure
-from composer_lm.models.loading.hf_format import ISOLATED
+from composer_lm.models.loading.hf_format import ADAPTER_CONFIG, ISOLATED
 from composer_lm.models.loading.own_format import DESCRIPTION
 from composer_lm.models.pretrained import ARCHITECTURE
 from data_tools.common.errors import InputError
@@ -26,7 +26,7 @@ MANIFEST = ".composer-lm-export.json"
 FORMAT_VERSION = 1
 CARD = "README.md"
 _STAGING = ".composer-lm-staging"
-_CONFIGS = ("config.json", "adapter_config.json", DESCRIPTION)  # nothing loads a folder that has none of these
+_CONFIGS = ("config.json", ADAPTER_CONFIG, DESCRIPTION)  # nothing loads a folder that has none of these
 _LARGEST_DOWNLOAD = 1 << 25  # in object storage, a larger file is recognised by its size
 # The names that an export may have, or that would be loaded with it.
 _RESERVED = re.compile(

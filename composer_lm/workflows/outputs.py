@@ -20,4 +20,4 @@ def refuse_as_output(out: str, model: str, inputs: Iterable[str]) -> None:
 
 def check_writable(out: str) -> None:
     """Try the file's folder, so that a bad place is reported before the model is loaded."""
-    Store(out.rpartition("/")[0] or ".").check_writable()
+    Store(out).parent.check_writable()

@@ -76,6 +76,11 @@ class Store:
         return Path(self.url).expanduser()
 
     @property
+    def parent(self) -> "Store":
+        """The folder that holds this file."""
+        return replace(self, url=self.url.rpartition("/")[0] if self.is_remote else str(self.path.parent))
+
+    @property
     def place(self) -> str:
         """One spelling for all those that name this location."""
         if not self.is_remote:

@@ -41,7 +41,7 @@ def check_rejects_file(options: ConvertOptions) -> None:
         with io.BufferedReader(file.open()) as earlier:
             if not _BEGINNING.match(earlier.read(2**14)):
                 raise InputError(f"{name} is there already, and holds something else. Give another name.")
-    Store(file.url.rpartition("/")[0] or "/").check_writable()
+    file.parent.check_writable()
 
 
 def _resolved(name: str) -> Store:

@@ -16,13 +16,13 @@ from data_tools.common.errors import InputError
 from data_tools.common.storage import Store, is_url
 from data_tools.tokenizing.tokenizer import load_tokenizer, vocab_size
 
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 ISOLATED = "isolated_documents.txt"  # marks the export of a model that was trained with documents kept apart
 
 
 def is_hf_format(location: str) -> bool:
     if is_url(location) or Path(location.partition("/")[0] or "/").expanduser().exists():
-        return bool({"config.json", _ADAPTER, DESCRIPTION} & Store(location).files().keys())
+        return bool({"config.json", ADAPTER_CONFIG, DESCRIPTION} & Store(location).files().keys())
     return bool(re.fullmatch(r"[\w.-]+(/[\w.-]+)?", location))
 
 
@@ -50,7 +50,7 @@ def load_hf_format(location: str, base: str | None, trust_remote_code: bool) -> 
         if Path(place, DESCRIPTION).exists() and not base:
             return read_classifier(Path(place), trust_remote_code), load_tokenizer(place)
         adapter, hub = None, HubModel(place, trust_remote_code=trust_remote_code)
-        if Path(place, _ADAPTER).exists() or base:
+        if Path(place, ADAPTER_CONFIG).exists() or base:
             adapter, settings = place, adapters.settings(place)
             name, revision = (base, None) if base else (settings.base_model_name_or_path, settings.revision)
             hub = HubModel(name, revision, trust_remote_code)

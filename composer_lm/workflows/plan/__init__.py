@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 from composer_lm.data.foundry.untokenized import untokenized_bytes
 from composer_lm.distributed.world import World
 from composer_lm.models.hf.config import HFCausalConfig
-from composer_lm.models.loading.hf_format import is_hf_format
+from composer_lm.models.loading.hf_format import ADAPTER_CONFIG, is_hf_format
 from composer_lm.models.loading.trained import load_model
 from composer_lm.recipe.durations import Duration, Interval, Period, Steps, WallTime, parse
 from composer_lm.recipe.loading import load_recipe
@@ -171,7 +171,7 @@ def _teacher(job: Job, assumptions: list[str]) -> "Trainable | None":
         return None
     name, is_trusted = job.recipe.distillation.teacher, bool(job.model_options.get("trust_remote_code"))
     try:
-        if not is_hf_format(name) or is_url(name) or Path(name, "adapter_config.json").exists():
+        if not is_hf_format(name) or is_url(name) or Path(name, ADAPTER_CONFIG).exists():
             return load_model(name, trust_remote_code=is_trusted).network
         description = HFCausalConfig(
             pretrained_model_name_or_path=name,

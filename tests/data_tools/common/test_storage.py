@@ -45,6 +45,14 @@ def test_a_missing_bucket_is_named(s3):
         Store("s3://no-such-bucket/x").check_writable()
 
 
+@pytest.mark.parametrize(
+    ("file", "folder"),
+    [("a", "."), ("a/b", "a"), ("/a", "/"), ("s3://bucket/a", "s3://bucket"), ("gs://b/c/d", "gs://b/c")],
+)
+def test_the_folder_of_a_file(file, folder):
+    assert Store(file).parent == Store(folder)
+
+
 def test_a_refused_connection_is_not_an_empty_folder(monkeypatch):
     monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     with pytest.raises(StorageError, match="Cannot list s3://bucket/x"):
