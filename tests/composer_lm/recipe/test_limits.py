@@ -87,8 +87,7 @@ def test_the_work_grows_linearly(write, base):
             load_recipe("many.yaml")
         return sum(entry.callcount for entry in profile.getstats())
 
-    load_recipe("base.yaml")
-    small, middle, large = map(cost, (40, 80, 160))
+    _, small, middle, large = map(cost, (160, 40, 80, 160))  # the first fills the caches
     assert large - middle < 2.05 * (middle - small)
 
 

@@ -106,7 +106,7 @@ def test_two_ranks_mix_skip_and_rewind_as_one_process_does(on_two_ranks, strateg
     runs.train(str(on_two_ranks / "planted/shards"), "one", *spiking(on_two_ranks))
     for one, two in zip(runs.results("one"), runs.results(on_two_ranks / strategy), strict=True):
         assert two == pytest.approx(one, rel=1e-2)  # training on the garbage amplifies the rounding
-    assert len(runs.summary(on_two_ranks / strategy)["rewinds"]) == 1
+    assert runs.summary(on_two_ranks / strategy)["rewinds"] == runs.summary("one")["rewinds"] != []
     assert any(runs.series(on_two_ranks / strategy, "train/skipped"))
 
 
