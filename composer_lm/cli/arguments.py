@@ -112,7 +112,7 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
 
     parser_of_runs = verb("runs", verbs.run_runs, "compare runs in a table, with means over their seeds")
     add, add_format = parser_of_runs.add_argument, parser_of_runs.add_mutually_exclusive_group().add_argument
-    add("folders", nargs="+", metavar="FOLDER", help="a run folder, or one with runs below it")
+    add("folders", nargs="*", default=["runs"], metavar="FOLDER", help="a run, or a folder above runs; default: runs")
     add("--metric", action="append", default=[], metavar="NAME", help="to show; the first ranks. Default: the losses")
     add("--mode", choices=["min", "max"], help="the way in which the first is better; default: by its name")
     add_format("--csv", action="store_true", help="print CSV, with every score")

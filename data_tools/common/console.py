@@ -16,7 +16,8 @@ from data_tools.common.secrets import without_secrets
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(without_secrets(message))
+        """Without the usage, whose many lines would bury the mistake."""
+        self.exit(2, without_secrets(f"error: {message}\nSee: {self.prog} --help\n"))
 
 
 class _StderrHandler(logging.Handler):

@@ -116,7 +116,7 @@ class Manifest:
                 ) from None
             raise InputError(
                 f"There are no finished shards at {shards}: it has no {FILENAME}. Make them with:\n"
-                f"  python data_tools/convert.py CORPUS --out {shards} --tokenizer bpe:4096 --seq-len 256"
+                f"  composer-lm convert CORPUS --out {shards} --tokenizer bpe:4096 --seq-len 256"
             ) from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(

@@ -33,7 +33,7 @@ def describe_foreign(folder: Store, index: bytes, tokenizer: Callable[[], Any] |
     if not encoding.startswith(("ndarray", "bytes")):
         raise InputError(
             f"The shards in {folder} have no `tokens` array. If they hold text, convert them first:\n"
-            f"  python data_tools/convert.py {folder} --out OUT --tokenizer T --seq-len N"
+            f"  composer-lm convert {folder} --out OUT --tokenizer T --seq-len N"
         )
     if tokenizer is None:
         raise InputError(

@@ -36,8 +36,8 @@ class Points(NamedTuple):
         sizes, budgets = len(set(self.parameters)), len(set(self.tokens))
         if different < _FEWEST or min(sizes, budgets) < _FEWEST_VALUES:
             return (
-                f"There are too few points: {different}, of {sizes} sizes and {budgets} token counts. The law has five "
-                f"constants, so it needs {_FEWEST} points or more, of {_FEWEST_VALUES} sizes and token counts or more."
+                f"There are too few points. The law has five constants, so it needs {_FEWEST} points, {_FEWEST_VALUES} "
+                f"sizes and {_FEWEST_VALUES} token counts at least, and you have {different}, {sizes} and {budgets}."
             )
         if np.corrcoef(np.log(self.parameters), np.log(self.tokens))[0, 1] ** 2 > 0.995:
             return (

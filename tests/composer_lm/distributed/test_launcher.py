@@ -70,6 +70,7 @@ def test_the_cause_of_an_ending_is_printed_once(parts, status, output):
 def test_it_is_refused_under_another_launcher_and_for_an_impossible_count(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["train", "gpt", "--ranks", "0"])
+    assert capsys.readouterr().err.splitlines()[1:] == ["See: composer-lm train --help"]
     assert main(["train", "gpt", "--ranks", "100000"]) == 2
     monkeypatch.setenv("LOCAL_RANK", "0")
     assert main(["train", "gpt", "--ranks", "2"]) == 2

@@ -31,7 +31,7 @@ def test_seeds_are_grouped_and_ranked_by_their_mean_with_a_test_against_the_best
     expected = [stats.ttest_ind(LOSSES[0.1], LOSSES[rate], equal_var=rate == 0.4).pvalue for rate in (0.2, 0.3, 0.4)]
     assert [row["p_value"] for row in found[1:]] == pytest.approx(expected)
     assert [row["within_noise"] for row in found] == [None, True, False, False] and not unfinished["verdict"]
-    assert main(["runs", "runs"]) == 0
+    assert main(["runs"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert "3.0033 ± 0.0379" in lines[1] and "within the noise" in lines[2] and "worse" in lines[3]
 

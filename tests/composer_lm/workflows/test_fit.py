@@ -103,7 +103,7 @@ def test_data_and_checkpoints_in_object_storage(finished, s3, tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("variables.data_local=nowhere", "python data_tools/convert.py CORPUS --out nowhere"),
+        ("variables.data_local=nowhere", "composer-lm convert CORPUS --out nowhere"),
         ("global_train_batch_size=64", "59 training rows, fewer than one batch of 64"),
         ("max_seq_len=20", "Use 32 or a divisor"),
         ("max_seq_len=64", "--seq-len 64"),
