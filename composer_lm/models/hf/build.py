@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from composer_lm.models.embedding_init.swap import check_files
 from composer_lm.models.hf import adapters, quantization, shape, vocabulary
+from composer_lm.models.hf.attention import plain_attention
 from composer_lm.models.hf.config import HFCausalConfig
 from composer_lm.models.hf.hub import HubModel, context_of, rebuilt, towers
 from composer_lm.models.hf.network import HFNetwork
@@ -63,8 +64,9 @@ def start(options: HFCausalConfig, origin: Origin, hub: HubModel | None = None) 
     has_other_ids = brought is not None and (is_resized or not adapter.modules_to_save)
     if options.embedding_init not in (None, "extend") or has_other_ids or not options.pretrained:
         vocabulary.take_special_ids(model, origin.tokenizer)
-    if options.attn_implementation and not _attention(options):
-        log.info(f"attn_implementation: {options.attn_implementation} is replaced by torch's fused attention.")
+    if options.attn_implementation not in (None, kind := plain_attention(model)):
+        replacement = "torch's fused attention" if kind == "sdpa" else f"{kind}, as the model has no SDPA"
+        log.info(f"attn_implementation: {options.attn_implementation} is replaced by {replacement}.")
     network = _finish(options, model, adapter, True, weights)
     with _running(hub.name):
         check_attention(network, hub.name, options.isolate_documents)
@@ -78,8 +80,8 @@ def hub_of(options: HFCausalConfig) -> HubModel:
 
 
 def _attention(options: HFCausalConfig) -> str | None:
-    """Flash and flex attention compute what SDPA does, and ours, which stands in for that, is built on them."""
-    return options.attn_implementation if options.attn_implementation in ("eager", "sdpa") else None
+    """Without one, transformers takes SDPA where it can. Flash and flex attention compute the same."""
+    return "eager" if options.attn_implementation == "eager" else None
 
 
 def _adapter(options: HFCausalConfig) -> Any:

@@ -70,4 +70,6 @@ class _SkippingLinearLayers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) > 1:
             return args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
+        if func.__name__ == "_grouped_mm":  # the experts of transformers 5
+            return args[0].new_zeros(len(args[0]), args[1].shape[-1])
         return func(*args, **kwargs or {})

@@ -131,7 +131,7 @@ def test_chat_asks_in_the_template_with_solved_examples_as_earlier_exchanges():
     rows, tokenizer = [{"question": f"q{n}?", "answer": f"a{n}"} for n in range(2)], chat_tokenizer()
     encoded = encode(benchmarks(rows, chat=True, num_fewshot=1, prompt_string="Say: ")[0], tokenizer, 200)
     chat = [user("Say: q1?"), assistant("a1"), user("q0?")]
-    assert encoded.prompts[0] == tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+    assert encoded.prompts[0] == tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     assert encoded.option_bytes == [2, 2]
     with pytest.raises(InputError, match="no chat template"):
         encode(benchmarks(rows, chat=True)[0], byte_tokenizer(), 200)

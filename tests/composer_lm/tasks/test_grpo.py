@@ -127,7 +127,7 @@ def test_every_packed_chat_is_a_prompt_up_to_its_last_answer(sampled, caplog):
     runs.train("shards", "run", "task.name=grpo", "task.max_new_tokens=2", "global_train_batch_size=2", *BRIEFLY)
     template = AutoTokenizer.from_pretrained(tokenizer).apply_chat_template
     assert sorted(prompt for prompt, _ in sampled[0]) == sorted(
-        8 * [template(chat[:-1], add_generation_prompt=True) for chat in chats]
+        8 * [template(chat[:-1], add_generation_prompt=True, return_dict=False) for chat in chats]
     )
     assert {row[2] for row in runs.tables("run", "train/completions")[1]} == {"d"}
     assert "--no-packing" in caplog.text

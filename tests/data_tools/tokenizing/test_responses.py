@@ -92,7 +92,7 @@ def test_a_template_gets_the_types_that_it_takes():
     parts = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}<|im_end|>{% endfor %}"
     assert rendered(parts, user("Hi"), assistant("Hello"))[0] == ["Hello<|im_end|>"]
     strings = (
-        "{% for m in messages %}{% if m.content is none %}{{ m.tool_calls[0].function.name + "
+        "{% for m in messages %}{% if m.content is not string %}{{ m.tool_calls[0].function.name + "
         "m.tool_calls[0].function.arguments }}{% else %}{{ m.content }}{% endif %}<|im_end|>{% endfor %}"
     )
     assert rendered(strings, user("Hi"), assistant("", tool_calls=[CALL]))[0] == ['tide{"port": "Oban"}<|im_end|>']

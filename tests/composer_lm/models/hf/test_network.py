@@ -150,6 +150,13 @@ def test_every_attn_implementation_keeps_caps_windows_and_chunks(tmp_path, kind,
     assert_close(network.logits(IDS, positions=positions_of([[3, 13]] * 2)), alone, atol=1e-4, rtol=0)
 
 
+def test_an_attention_that_the_model_lacks_is_reported(tmp_path, caplog):
+    write_tiny("bloom", tmp_path)
+    caplog.set_level("INFO", "composer_lm")
+    started(tmp_path, attn_implementation="sdpa", isolate_documents=False)
+    assert "sdpa is replaced by eager" in caplog.text
+
+
 @pytest.mark.parametrize(("kind", "key"), [("mistral", "sliding_window"), ("llama4_text", "attention_chunk_size")])
 def test_the_probe_finds_a_window_or_a_chunk_that_isolation_ignores_however_wide(tmp_path, monkeypatch, kind, key):
     write_tiny(kind, tmp_path)
