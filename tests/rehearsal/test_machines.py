@@ -104,6 +104,12 @@ def test_a_teacher_is_planned_for(compiling):
     assert syncs(run.steps[-1]) == COMPOSERS_SYNCS + 2  # for its two losses, however many microbatches there are
 
 
+@pytest.mark.parametrize("compiling", [UNCOMPILED, "compile_config={}"])
+def test_a_sliding_window_is_planned_for_and_adds_no_sync(compiling):
+    run, _ = rehearsed(Case("gpt-125m", 1, 4, ("model.sliding_window=256", compiling)))
+    assert syncs(run.steps[-1]) == COMPOSERS_SYNCS
+
+
 def test_device_cpu_leaves_the_gpu_alone_even_under_fsdp(tmp_path):
     settings = "device=cpu", "fsdp_config.cpu_offload=true", "global_train_batch_size=2", f"save_folder={tmp_path}"
     run = Case("gpt", 1, 1, settings).run()
