@@ -54,7 +54,6 @@ class Checkpointer(Callback):
             checkpoints.retention = replace(checkpoints.retention, is_milestone=self.milestones.is_due)
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        self.copied_bytes = self.history.size()
         if self.job.world.rank == 0:
             _ = self._unchanging_files  # now, so that the first save does not stall for them
 
@@ -90,6 +89,7 @@ class Checkpointer(Callback):
 
     def restore_history(self, checkpoint: Checkpoint) -> None:
         """Put the metrics and the tables back to where one of this run's checkpoints left them."""
+        self.copied_bytes = 0  # so that the next save replaces the store's copy, which may hold the undone steps
         if self.job.world.rank == 0:
             stored = self.job.folder.restore_history(checkpoint.path, checkpoint.shared)
             self.history = History(self.job.folder.path, stored if self.checkpoints.can_share_with(checkpoint) else {})

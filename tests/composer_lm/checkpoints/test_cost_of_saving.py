@@ -117,6 +117,14 @@ def test_a_long_history_is_stored_once_and_comes_back_whole(shards, undisturbed,
 
 
 @pytest.mark.usefixtures("long_history")
+def test_an_attempt_replaces_the_stores_copy_of_a_long_history_however_little_it_adds(shards, s3):
+    settings = [f"save_folder={s3}", "eval_interval=null"]
+    interrupted(shards, "batch_end", 17, preempt, *settings)
+    interrupted(shards, "batch_end", 18, preempt, *settings)
+    assert contents(s3)["metrics.jsonl"] == Path("run/metrics.jsonl").read_bytes()
+
+
+@pytest.mark.usefixtures("long_history")
 def test_a_lost_part_of_the_history_costs_only_its_own_rows(shards, undisturbed, caplog):
     interrupted(shards, "batch_start", 16, crash)
     min(Path("run/checkpoints/shared").glob("*/metrics.jsonl"), key=lambda path: path.stat().st_mtime_ns).unlink()
