@@ -209,7 +209,7 @@ def abandon_pass(model: torch.nn.Module) -> None:
         state: Any = module._get_fsdp_state()
         if hasattr(module, "reset_iter_state"):  # the newest versions do it themselves, from the root
             if state._is_root:
-                module.reset_iter_state()
+                module.reset_iter_state()  # type: ignore[operator]
             continue
         idle, passes, streams = type(state._training_state).IDLE, state._state_ctx, state._comm_ctx
         state._training_state, passes.iter_forward_root, passes.post_backward_final_callback_queued = idle, None, False
