@@ -50,7 +50,7 @@ def shared_beside(checkpoint: Store) -> Store:
         return checkpoint / SHARED
     if not checkpoint.is_remote and (checkpoint.path / SHARED).is_dir():
         return checkpoint / SHARED
-    return replace(checkpoint, url=checkpoint.place.rpartition("/")[0] or "/") / SHARED
+    return replace(checkpoint, url=checkpoint.place).parent / SHARED
 
 
 def stored_files(checkpoint: Store, record: Record) -> dict[str, Store]:

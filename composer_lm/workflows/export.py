@@ -39,7 +39,7 @@ def export(
     if adapter and trained.recipe:
         refuse_if_an_input(destination, [trained.recipe["model"].get("pretrained_model_name_or_path")])
     is_in_a_store = trained.record and not model.startswith(artifacts.PREFIX)
-    source = Store(locate(model, which).place.rpartition("/")[0] if is_in_a_store else model)
+    source = Store(locate(model, which).place).parent if is_in_a_store else Store(model)
     return write_export(trained, folder, source, adapter=adapter, dtype=dtype)
 
 
