@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from composer_lm.models.gpt import export
 from composer_lm.models.gpt.export import NORM_EPS
 from composer_lm.models.network import ElementSizes, Network, Scores, SizeRatios, target_log_probs
-from composer_lm.models.ops.attention import Documents, sliding_attention
+from composer_lm.models.ops.attention import Documents, fused_attention, sliding_attention
 from composer_lm.models.ops.head_loss import head_log_probs, head_loss
 from composer_lm.models.ops.matmul import Linear
 
@@ -223,9 +223,7 @@ class Attention(nn.Module):
             mask = mask.triu(seen + 1 - self.window) if self.window else mask
         elif self.window and q.size(2) > self.window:
             return self.out(sliding_attention(q, k, v, self.window, dropout, self.scale).transpose(1, 2).flatten(2))
-        options: dict[str, Any] = {"scale": self.scale, "enable_gqa": self.heads[0] != self.heads[1]}
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, **options)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(fused_attention(q, k, v, mask, dropout, self.scale).transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):

@@ -52,14 +52,14 @@ class Documents:
         """
         if self.cache is not None and (mixed := self.cache.attend(self, q, k, v, scale, bias, cap)) is not None:
             return mixed
-        options: dict[str, Any] = {"scale": scale, "enable_gqa": q.size(1) != k.size(1)}
         # FlexAttention has no dropout, and on a CPU no backward pass.
         if self.branches is None and (self.blocks is None or bias is not None):
-            return self._one_by_one(q, k, v, bias, cap, dropout_p=dropout, **options)
+            return self._one_by_one(q, k, v, dropout, scale, bias, cap)
         if self.branches is not None or dropout or q.size(-1) < _NARROWEST_HEAD:
             if cap:
                 return capped_attention(q, k, v, self.mask(), dropout, scale, cap)
             return self.attend_through_mask(q, k, v, dropout, scale, bias)
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": q.size(1) != k.size(1)}
         if cap:
             options["score_mod"] = lambda score, row, head, query, key: cap * torch.tanh(score / cap)
         flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
@@ -69,13 +69,11 @@ class Documents:
         self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, bias: Tensor | None = None
     ) -> Tensor:
         """Attend with a dense mask. That computes the hidden scores too, but the host need not wait for any lengths."""
-        if (group := q.size(1) // k.size(1)) > 1:  # the fused kernel that takes a mask cannot share heads
-            k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
         mask = self.mask()
         if bias is not None:
             by_position = bias[0][:, self.positions[:, :, None], self.positions[:, None, :]]
             mask = by_position.transpose(0, 1).masked_fill(~mask, -torch.inf)
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+        return fused_attention(q, k, v, mask, dropout, scale)
 
     @cached_property
     def _lengths(self) -> list[int]:
@@ -84,7 +82,14 @@ class Documents:
 
     @torch.compiler.disable  # every batch has other lengths, and would be compiled anew
     def _one_by_one(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, cap: float | None, **options: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        scale: float | None,
+        bias: Tensor | None,
+        cap: float | None,
     ) -> Tensor:
         parts = (x.transpose(1, 2).flatten(0, 1).split(self._lengths) for x in (q, k, v))
         mixed = []
@@ -94,11 +99,9 @@ class Documents:
             if self.window and queries.size(2) > self.window:
                 band = q.new_ones(queries.size(2), queries.size(2), dtype=torch.bool).tril().triu(1 - self.window)
             if cap:
-                attended = capped_attention(queries, keys, values, band, options["dropout_p"], options["scale"], cap)
+                attended = capped_attention(queries, keys, values, band, dropout, scale, cap)
             else:
-                attended = F.scaled_dot_product_attention(
-                    queries, keys, values, band, is_causal=band is None, **options
-                )
+                attended = fused_attention(queries, keys, values, band, dropout, scale)
             mixed.append(attended.transpose(1, 2))
         return torch.cat(mixed, dim=1).view(*self.positions.shape, q.size(1), -1).transpose(1, 2)
 
@@ -125,6 +128,21 @@ def _ancestors(positions: Tensor, window: int | None, chunk: int | None) -> Tens
     if window:
         seen &= queries < keys + window
     return seen & (queries // chunk == keys // chunk) if chunk else seen
+
+
+def fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None
+) -> Tensor:
+    """SDPA, which is causal without a `mask`. There may be fewer heads of keys and values than of queries.
+
+    Of its fused kernels only a GPU's FlashAttention shares heads. Elsewhere they are copied, or SDPA would silently
+    fall back to plain attention, which keeps every score.
+    """
+    takes_flash = q.is_cuda and mask is None and q.dtype != torch.float32
+    if (group := q.size(1) // k.size(1)) > 1 and not takes_flash:
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": q.size(1) != k.size(1)}
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, **options)
 
 
 def sliding_attention(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, scale: float | None) -> Tensor:

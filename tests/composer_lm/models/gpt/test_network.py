@@ -62,19 +62,34 @@ def test_counts_for_a_gated_block_with_grouped_queries():
     assert tiny.model().flops_per_token(10) - tiny.model(sliding_window=4).flops_per_token(10) == 12 * 32 * 6
 
 
-@each_mix
-def test_the_activation_estimate_is_near_what_autograd_keeps(mix):
-    network, kept = tiny.model(**mix, d_model=128), {}
+def kept_per_token(network, ids, positions=None):
+    kept = {}
 
     def note(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
-        network(IDS, TARGETS)
+        network(ids, ids, positions)
     for parameter in network.parameters():
         kept.pop(parameter.data_ptr(), None)
-    measured = sum(storage.nbytes() for storage in kept.values()) / IDS.numel()
-    assert network.activation_bytes_per_token() == pytest.approx(measured, rel=0.15)
+    return sum(storage.nbytes() for storage in kept.values()) / ids.numel()
+
+
+@each_mix
+def test_the_activation_estimate_is_near_what_autograd_keeps(mix):
+    network = tiny.model(**mix, d_model=128)
+    assert network.activation_bytes_per_token() == pytest.approx(kept_per_token(network, IDS), rel=0.15)
+
+
+@pytest.mark.parametrize("n_kv_heads", [None, 2])
+@pytest.mark.parametrize("isolates", [False, True])
+def test_a_token_takes_no_more_memory_in_a_row_ten_times_as_long(n_kv_heads, isolates):
+    network = tiny.model(n_kv_heads=n_kv_heads, max_seq_len=640)
+    short, long = (
+        kept_per_token(network, torch.zeros(1, length, dtype=int), torch.arange(length)[None] if isolates else None)
+        for length in (64, 640)
+    )
+    assert long <= short
 
 
 @pytest.mark.parametrize(("zero", "projection_std"), [(False, 0.05), (True, 0.0)])
