@@ -26,6 +26,7 @@ from data_tools.common.storage import Store
 log = logging.getLogger(__name__)
 
 _LAST_SAVE_SECONDS = 600
+_LAST_PRUNE_SECONDS = 10  # short, as the next attempt removes whatever is left
 
 
 class CheckpointManager:
@@ -49,6 +50,7 @@ class CheckpointManager:
         self._completed: Record | None = None  # `newest` with its files, once the uploader has come that far
         self._frozen: dict[str, int] = {}  # the fingerprints of the weights that `newest` has in the shared folder
         self._saving: Future[Record] | None = None
+        self._pruning: Future[None] | None = None
         self._inventory: Inventory | None = None
         self._is_pruned = False
 
@@ -156,7 +158,7 @@ class CheckpointManager:
         if self.saved and self.newest and not self._is_pruned:
             keep = self.retention.keep
             retention = replace(self.retention, keep=2 if keep_previous and keep == 1 else keep)
-            self._get_uploader().afterwards(partial(self._apply_retention, retention, self.newest))
+            self._pruning = self._get_uploader().afterwards(partial(self._apply_retention, retention, self.newest))
             self._is_pruned = True
 
     def discard(self, names: list[str]) -> None:
@@ -200,10 +202,15 @@ class CheckpointManager:
             self.uploader = None
 
     def let_last_save_end(self) -> None:
-        """A checkpoint that is on its way when the run fails is good. Unlike `wait`, one rank may call this."""
+        """A checkpoint that is on its way when the run fails is good. Unlike `wait`, one rank may call this.
+
+        Retention may end too, so that the folder no longer changes when the caller sees the failure.
+        """
         if self._saving and not self._saving.done():
             log.info("Waiting for the last checkpoint to be complete.")
             futures.wait([self._saving], _LAST_SAVE_SECONDS)
+        if self._pruning:
+            futures.wait([self._pruning], _LAST_PRUNE_SECONDS)
 
     def clear_scratch(self) -> None:
         clear = partial(shutil.rmtree, self.downloads.parent, ignore_errors=True)

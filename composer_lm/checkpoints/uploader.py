@@ -73,9 +73,9 @@ class Uploader:
 
     publish = upload  # its name in the first release
 
-    def afterwards(self, task: Callable[[], None]) -> None:
+    def afterwards(self, task: Callable[[], None]) -> Future[None]:
         """Have rank 0 do something, once the checkpoints that came before it are complete."""
-        self._submit(partial(self.ranks.first, task))
+        return self._submit(partial(self.ranks.first, task))
 
     def wait(self) -> None:
         self._tasks.join()

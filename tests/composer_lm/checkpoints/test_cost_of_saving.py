@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +36,18 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(s
     interrupted(shards, "batch_start", 9, crash)  # which waits for the checkpoint that is on its way
     assert runs.train(shards, "run", *RUN)["resumed_from"] == [5]
     runs.assert_same_run("run", undisturbed)
+
+
+def test_a_run_that_fails_has_stopped_removing_old_checkpoints(shards, monkeypatch):
+    remove = CheckpointStore.remove
+
+    def remove_late(*arguments):
+        time.sleep(1)
+        remove(*arguments)
+
+    monkeypatch.setattr(CheckpointStore, "remove", remove_late)
+    interrupted(shards, "batch_start", 16, crash)
+    assert names() == ["ba10", "ba15"]
 
 
 @pytest.fixture(scope="module")
