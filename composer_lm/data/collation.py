@@ -102,11 +102,12 @@ def count_rows(batch: Batch) -> int:
 
 def count_tokens(batch: Batch) -> dict[str, float]:
     """Composer weights each microbatch by `loss_generating`, and divides by their sum, which must not be zero."""
-    if "weights" in batch:
-        total = int(batch["lengths"][batch["real"]].sum()) if "lengths" in batch else batch["input_ids"].numel()
-        return {"total": total, "loss_generating": float(batch["weights"].sum()) or 1e-9}
-    scored = float((batch["targets"] != IGNORE).sum())
-    return {"total": count_rows(batch) * batch["input_ids"].shape[1], "loss_generating": scored or 1e-9}
+    if "lengths" in batch:  # its padding depends on which rows share a batch, and microbatches drop most of it
+        total = int(batch["lengths"][batch["real"]].sum())
+    else:
+        total = batch["input_ids"].numel() if "weights" in batch else count_rows(batch) * batch["input_ids"].shape[1]
+    scored = batch["weights"] if "weights" in batch else batch["targets"] != IGNORE
+    return {"total": total, "loss_generating": float(scored.sum()) or 1e-9}
 
 
 def document_batches(texts: Iterable[str], tokenizer: Any, seq_len: int, rows: int) -> Iterator[Batch]:

@@ -97,6 +97,11 @@ def test_metrics_equal_scikit_learns_on_any_ranks_and_batch_size(base, data, tmp
         assert "test/most confused" in Path(name, "report.html").read_text()
 
 
+def test_the_tokens_trained_on_are_the_texts_own_without_padding(base, data):
+    summary = classify(base("bert"), data, "run", "max_duration=1ep", "train_loader.drop_last=false")
+    assert summary["tokens"] == json.loads((data / "shards/manifest.json").read_text())["splits"]["train"]["tokens"]
+
+
 @pytest.mark.parametrize("pooling", ["first", "mean", "last", "attention"])
 def test_each_pooling_is_its_formula_and_ignores_padding(base, data, pooling):
     classify(
