@@ -43,6 +43,7 @@ SETTINGS = [
 STRATEGIES = ["fsdp_config.state_dict_type=sharded", "fsdp_config=null", "fsdp_config.state_dict_type=full"]
 USERS_FILES = ("checkpoints/job.log", "checkpoints/ba4/notes.txt", "model/job.log")
 SECONDS_TO_STOP = 90
+SHOWN = 12_000  # characters of a failed command's output, enough for the stacks of all its threads
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class Drill:
             _follow(launch, until="Exported")
             self.seconds_to_export = time.monotonic() - started
             if _finish(launch):
-                sys.exit(f"The undisturbed run failed:\n{launch.output[-3000:]}")
+                sys.exit(f"The undisturbed run failed:\n{launch.output[-SHOWN:]}")
 
     def _compare(self, run: Run, reference: Run) -> None:
         try:
@@ -157,7 +158,7 @@ class Drill:
                 resumed = re.search(r"Resuming from step (\d+)", launch.output)
                 is_behind = _steps_done(launch) > 0 and (int(resumed[1]) if resumed else 0) < saved
                 if is_behind or "damaged" in launch.output:
-                    self.tally.problem("lost checkpoints", f"step {saved} was saved, but:\n{launch.output[:3000]}")
+                    self.tally.problem("lost checkpoints", f"step {saved} was saved, but:\n{launch.output[:SHOWN]}")
             if is_finished:
                 return
             if any(fault.wipes for fault in self.tally.faults[faults:]):
@@ -180,7 +181,7 @@ class Drill:
             time.sleep(1 + 7 * fault.chance)
             self.proxy.throttle(0.03, seed=len(self.tally.faults))
         if status := _finish(launch):
-            self.tally.problem("wrong exits", f"{status} without a signal:\n{launch.output[-3000:]}")
+            self.tally.problem("wrong exits", f"{status} without a signal:\n{launch.output[-SHOWN:]}")
         return status == 0
 
     def _next_fault(self, launch: Launch) -> Fault | None:
@@ -223,7 +224,7 @@ class Drill:
             summary, saved = runs.summary(run.machine / "run"), run.saved_step()
             if (status, summary["status"], summary["step"]) != (143, "preempted", saved):
                 account = f"{status}, {summary['status']} at step {summary['step']} with {saved} saved"
-                self.tally.problem("wrong exits", f"{account}:\n{launch.output[-3000:]}")
+                self.tally.problem("wrong exits", f"{account}:\n{launch.output[-SHOWN:]}")
         return status == 0 and "Exported" in launch.output
 
     def _replace_and_bring_back(self, older: Launch, run: Run, fault: Fault) -> None:
@@ -238,12 +239,12 @@ class Drill:
             if "Finished at" not in newer.output:
                 newer.send(SIGTERM, GROUP)
             if (status := newer.wait(SECONDS_TO_STOP)) not in (0, 143):
-                self.tally.problem("wrong exits", f"{status} of the newer attempt:\n{newer.output[-3000:]}")
+                self.tally.problem("wrong exits", f"{status} of the newer attempt:\n{newer.output[-SHOWN:]}")
         before = run.finished_files()
         older.send(SIGCONT, GROUP)
         status = _finish(older)
         if was_training and (status != 1 or "has taken over" not in older.output or "Traceback" in older.output):
-            self.tally.problem("wrong exits", f"{status} of the older attempt:\n{older.output[-3000:]}")
+            self.tally.problem("wrong exits", f"{status} of the older attempt:\n{older.output[-SHOWN:]}")
         if changed := [name for name, version in before.items() if (run.checkpoints.store / name).version() != version]:
             self.tally.problem("lost or changed files", f"an older attempt has touched {changed}")
 
@@ -294,6 +295,7 @@ def main() -> int:
     for number in (SIGINT, SIGTERM):
         signal.signal(number, signal.default_int_handler)
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["PYTHONFAULTHANDLER"] = "1"  # a crash in native code then shows where each thread was
     warnings.filterwarnings("ignore", module="torch")
     dice = random.Random(args.seed)
     faults = deque(Fault.draw(dice, args.ranks) for _ in range(args.faults))
